@@ -1,0 +1,3 @@
+from taskscope.cli.main import main
+
+main()
