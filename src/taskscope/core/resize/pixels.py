@@ -1,0 +1,63 @@
+"""Checks and number types that every way of resampling shares."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from taskscope.core.arrays import as_tensor
+from taskscope.core.errors import InputError
+
+MAX_SIDE = 1_000_000
+MAX_PIXELS = 500_000_000
+MAX_VALUES = 8_000_000_000
+
+
+def as_images(images: Any) -> torch.Tensor:
+    """`images` as a tensor of its own number type, with rows and columns last."""
+    tensor = as_tensor(images, "the images")
+    if tensor.ndim < 2 or 0 in tensor.shape[-2:]:
+        raise InputError(f"The images have shape {tuple(tensor.shape)}. Pass (..., height, width), with some pixels.")
+    return tensor
+
+
+def checked_size(size: Sequence[int], planes: int = 1) -> tuple[int, int]:
+    """`size` as (height, width), if that many `planes` of it are within the limits."""
+    try:
+        height, width = map(operator.index, size)
+    except (TypeError, ValueError):
+        raise InputError(f"size is {size!r}. Give two whole numbers, (height, width).") from None
+    if min(height, width) < 1:
+        raise InputError(f"size is {height} x {width}, but both sides should be 1 or more.")
+    if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
+        raise InputError(
+            f"The result would be {height:,} x {width:,} pixels. "
+            f"The limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side: choose a smaller size."
+        )
+    if planes * height * width > MAX_VALUES:
+        raise InputError(
+            f"The result would hold {planes:,} planes of {height:,} x {width:,} pixels. "
+            f"The limit is {MAX_VALUES:,} values a call: pass fewer images at a time."
+        )
+    return height, width
+
+
+def plane_count(images: torch.Tensor) -> int:
+    return math.prod(images.shape[:-2])
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    """The floats that hold every value of `dtype`."""
+    return torch.float64 if dtype.itemsize >= 4 and dtype != torch.float32 else torch.float32
+
+
+def to_type(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Floats as `dtype`: clipped and rounded half up for integers, and cut at one half for masks."""
+    if dtype.is_floating_point or dtype == values.dtype:
+        return values.to(dtype)
+    if dtype == torch.bool:
+        return values >= 0.5
+    limits = torch.iinfo(dtype)
+    return (values + 0.5).floor_().clamp_(limits.min, limits.max).to(dtype)

@@ -1,0 +1,56 @@
+"""Apply one set of taps down the columns and another along the rows."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from taskscope.core.resize.pixels import to_type, working_type
+from taskscope.core.resize.taps import FIXED_POINT_BITS, Taps
+
+_TILE = 64
+
+
+def apply_taps(
+    images: torch.Tensor, rows: Taps, columns: Taps, dtype: torch.dtype, *, like_pillow: bool = False
+) -> torch.Tensor:
+    """Resample real (..., H, W) images to (..., len(rows), len(columns)), of `dtype`.
+
+    `like_pillow` takes uint8 through Pillow's integer weights, its order of passes and its rounding after each.
+    """
+    lost_rows, lost_columns = images.shape[-2] - len(rows), images.shape[-1] - len(columns)
+    passes = [(columns, -1), (rows, -2)]
+    if lost_rows > max(0, 2 * lost_columns):
+        passes.reverse()
+    values = images.to(torch.float64 if like_pillow else working_type(images.dtype))
+    with torch.autocast(images.device.type, enabled=False):
+        for taps, axis in passes:
+            tiles = _tiles(taps, like_pillow, values.dtype, values.device)
+            parts = [(values.narrow(axis, start, tile.shape[1]), tile) for start, tile in tiles]
+            values = torch.cat([part @ tile.T if axis == -1 else tile @ part for part, tile in parts], axis)
+            if like_pillow:
+                values = values.add_(0.5).floor_().clamp_(0, 255)
+    return to_type(values, dtype)
+
+
+@lru_cache(maxsize=64)
+def _tiles(taps: Taps, fixed_point: bool, dtype: torch.dtype, device: torch.device) -> list[tuple[int, torch.Tensor]]:
+    """The band as small dense matrices, each with the first source pixel that it reads."""
+    weights = taps.fixed_point / (1 << FIXED_POINT_BITS) if fixed_point else taps.weights
+    tiles = []
+    for at in range(0, len(taps), _TILE):
+        first = taps.first[at : at + _TILE]
+        indices = (first - first.min())[:, None] + np.arange(weights.shape[1])
+        tile = np.zeros((len(first), indices.max() + 1))
+        np.put_along_axis(tile, indices, weights[at : at + _TILE], 1)
+        # A tensor made in inference mode could not take part in a later gradient.
+        with torch.inference_mode(False):
+            tiles.append((int(first.min()), torch.from_numpy(tile).to(device, dtype)))
+    return tiles
+
+
+def pick(images: torch.Tensor, rows: np.ndarray, columns: np.ndarray) -> torch.Tensor:
+    """The pixels at every pair of `rows` and `columns`."""
+    source = images.view(torch.int16) if images.dtype == torch.uint16 else images
+    picked = source[..., torch.tensor(rows, device=images.device)[:, None], torch.tensor(columns, device=images.device)]
+    return picked.view(torch.uint16) if images.dtype == torch.uint16 else picked
