@@ -19,6 +19,9 @@ from typing import NamedTuple
 
 import torch
 
+from taskscope.kernels.backend import choose_backend
+from taskscope.kernels.fft import is_fast_size
+
 UNKNOWN = -1e-20
 TINY = 1e-24
 """Added to every background, so that a field of exactly zero is left alone."""
@@ -75,7 +78,14 @@ def sweep(
 
     `steps`, `gains` and `backgrounds` are (batch, frame).
     """
-    return _sweep_torch(spectrum, pupil, views, steps, gains, backgrounds, pupil_sums)
+    arguments = spectrum, pupil, views, steps, gains, backgrounds, pupil_sums
+    has_kernel = spectrum.dtype == torch.complex64 and spectrum.is_contiguous() and views.corners.shape[2] == 1
+    backend = choose_backend(spectrum, pupil, views.amplitudes) if has_kernel else "torch"
+    if backend == "numba" and all(map(is_fast_size, views.amplitudes.shape[-2:])):
+        from taskscope.fpm import sweep_numba
+
+        return sweep_numba.sweep(*arguments)
+    return _sweep_torch(*arguments)
 
 
 def _sweep_torch(

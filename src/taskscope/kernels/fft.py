@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taskscope.kernels.fft_butterflies import RADICES, forward_stage, inverse_stage
+from taskscope.kernels.fft_butterflies import LAST_RADIX, RADICES, forward_stage, inverse_stage
 from taskscope.kernels.jit import routine
 from taskscope.kernels.simd import LANES, Floats, Indices
 
@@ -81,9 +81,7 @@ def inverse(data: Floats, start: int, lines: int, plan: Plan) -> None:
 def _radices(size: int) -> list[int]:
     radices = []
     for radix in RADICES:
-        # Two stages of 4 are faster than one of 8 and one of 2.
-        while size % radix == 0 and (radix, size % 32) != (8, 16):
+        while size % radix == 0 and size != LAST_RADIX:
             radices.append(radix)
             size //= radix
-    # The last stage needs no twiddles, which saves most at the largest radix.
-    return sorted(radices)
+    return radices + [LAST_RADIX] * (size == LAST_RADIX)

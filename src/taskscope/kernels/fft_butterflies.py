@@ -7,6 +7,7 @@ butterflies, and compiles several times faster than the same code typed by Numba
 import cmath
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -15,7 +16,9 @@ from numba.core import cgutils
 
 from taskscope.kernels.simd import LANES, primitive
 
-RADICES = (8, 4, 2, 3, 5, 7)
+RADICES = (7, 5, 3, 4, 2)
+LAST_RADIX = 8
+"""Only for the last stage, which has no twiddles: with them it would spill out of 16 registers."""
 
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _FLAGS = ("contract", "nsz")
@@ -105,17 +108,20 @@ def _emit_butterfly(builder: Any, first: Any, step: Any, twiddles: Any, radix: i
 def _emit_stage(builder: Any, data: Any, points: Any, span: Any, twiddles: Any, radix: int, sign: int) -> None:
     """Butterflies on points `span` apart, over `points` points."""
     number = span.type
+    loop = partial(cgutils.for_range_slice, builder, number(0))
     vectors, step = builder.mul(points, number(2)), builder.mul(span, number(2))
-    with builder.if_else(builder.icmp_signed("==", span, number(1))) as (adjacent, apart):
-        with adjacent, cgutils.for_range_slice(builder, number(0), vectors, number(2 * radix)) as (block, _):
-            _emit_butterfly(builder, builder.gep(data, [block]), number(2), None, radix, sign)
-        with (
-            apart,
-            cgutils.for_range_slice(builder, number(0), vectors, builder.mul(step, number(radix))) as (block, _),
-            cgutils.for_range_slice(builder, number(0), step, number(2)) as (offset, _),
-        ):
-            own_twiddles = builder.gep(twiddles, [builder.mul(offset, number(radix - 1))])
-            _emit_butterfly(builder, builder.gep(data, [builder.add(block, offset)]), step, own_twiddles, radix, sign)
+    is_last = builder.icmp_signed("==", span, number(1))
+    with builder.if_then(is_last), loop(vectors, number(2 * radix)) as (block, _):
+        _emit_butterfly(builder, builder.gep(data, [block]), number(2), None, radix, sign)
+    if radix == LAST_RADIX:
+        return
+    with (
+        builder.if_then(builder.not_(is_last)),
+        loop(vectors, builder.mul(step, number(radix))) as (block, _),
+        loop(step, number(2)) as (offset, _),
+    ):
+        own_twiddles = builder.gep(twiddles, [builder.mul(offset, number(radix - 1))])
+        _emit_butterfly(builder, builder.gep(data, [builder.add(block, offset)]), step, own_twiddles, radix, sign)
 
 
 def _stage(sign: int) -> Callable[..., Any]:
@@ -126,7 +132,7 @@ def _stage(sign: int) -> Callable[..., Any]:
                 for k in (0, 5)
             )
             vectors = builder.bitcast(first, _VECTOR.as_pointer())
-            for known in RADICES:
+            for known in (*RADICES, LAST_RADIX):
                 with builder.if_then(builder.icmp_signed("==", values[3], values[3].type(known))):
                     _emit_stage(builder, vectors, values[2], values[4], own_twiddles, known, sign)
             return context.get_dummy_value()

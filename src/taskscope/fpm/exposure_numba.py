@@ -1,0 +1,78 @@
+"""The CPU kernel of `expose`. `windows_numba` describes strips, bands and packing."""
+
+import torch
+
+from taskscope.fpm.windows_numba import (
+    Transform,
+    as_floats,
+    fill_band,
+    fill_strip,
+    new_packed,
+    new_transform,
+    read,
+    thread_grain,
+    transpose,
+)
+from taskscope.kernels import fft, simd
+from taskscope.kernels.jit import inline, kernel
+from taskscope.kernels.simd import LANES, Floats, Indices
+from taskscope.kernels.threads import run_in_parallel
+
+
+def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, frames: torch.Tensor) -> None:
+    count, leds, height, width = frames.shape
+    # The entries may lie apart, as parts of a longer capture: the kernel sees all the frames from the first to the last.
+    entry_stride = frames.stride(0) // (height * width) if count > 1 else leds
+    stack = frames.as_strided(((count - 1) * entry_stride + leds, height, width), (height * width, width, 1)).numpy()
+    inputs = as_floats(spectrum), as_floats(lenses), corners.contiguous().numpy()
+
+    def work(start: int, stop: int) -> None:
+        packed = new_packed(*spectrum.shape[1:]), new_packed(*lenses.shape[1:])
+        transform = new_transform((height, width), lenses.shape[1])
+        _expose_frames(*inputs, stack, entry_stride, *packed, transform, start, stop)
+
+    run_in_parallel(work, count * leds, grain=thread_grain(height * width))
+
+
+@inline
+def _record_band(transform: Transform, first_column: int, frame: Floats) -> None:
+    band, (height, width) = transform.band, frame.shape
+    for row in range(height):
+        at = transform.row_slots[row]
+        real, imag = read(band, at, LANES)
+        intensity = real * real + imag * imag
+        if first_column + LANES <= width:
+            simd.store(frame, row * width + first_column, intensity)
+        else:
+            simd.store(band, at, intensity)
+            for lane in range(width - first_column):
+                frame[row, first_column + lane] = band[at + lane]
+
+
+@kernel
+def _expose_frames(
+    spectra: Floats,
+    lenses: Floats,
+    corners: Indices,
+    frames: Floats,
+    entry_stride: int,
+    spectrum: Floats,
+    lens: Floats,
+    transform: Transform,
+    start: int,
+    stop: int,
+) -> None:
+    """Frames `start` to `stop`, counted through the batch. `spectrum` and `lens` are room for packed copies."""
+    for index in range(start, stop):
+        entry, led = divmod(index, len(corners))
+        if index == start or led == 0:
+            transpose(spectra[entry], spectrum, spectra.shape[1], spectra.shape[2])
+        if index == start or len(lenses) > 1:
+            transpose(lenses[min(led, len(lenses) - 1)], lens, lenses.shape[1], lenses.shape[2])
+        for strip in range(len(transform.strips)):
+            fill_strip(transform, strip, spectrum, corners[led, 0] + 2 * corners[led, 1] * spectrum.shape[1], lens)
+            fft.inverse(transform.strips[strip], 0, 1, transform.along_columns)
+        for column in range(0, frames.shape[2], LANES):
+            fill_band(transform, column)
+            fft.forward(transform.band, 0, 1, transform.along_rows)
+            _record_band(transform, column, frames[entry * entry_stride + led])

@@ -1,0 +1,273 @@
+"""The CPU kernel of `sweep`, for one lit LED per frame. `windows_numba` describes strips, bands and packing."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from taskscope.fpm.sweep import TINY, UNKNOWN, SubBin, Sums, Views
+from taskscope.fpm.windows_numba import (
+    Complex,
+    Transform,
+    as_floats,
+    fill_band,
+    fill_strip,
+    new_packed,
+    new_transform,
+    read,
+    return_band,
+    thread_grain,
+    times,
+    transpose,
+    write,
+)
+from taskscope.kernels import fft, simd
+from taskscope.kernels.jit import inline, kernel, routine
+from taskscope.kernels.simd import LANES, Floats, Indices, Vector
+from taskscope.kernels.threads import run_in_parallel
+
+
+class _Batch(NamedTuple):
+    """The arguments of `sweep`, with complex values as interleaved floats. Those not in use have no entries."""
+
+    spectrum: Floats
+    pupil: Floats
+    amplitudes: Floats
+    corners: Indices
+    order: Indices
+    steps: Floats
+    gains: Floats
+    backgrounds: Floats
+    sub_bin: tuple[Floats, ...]
+    sums: Floats
+    pupil_sums: Floats
+    """(batch, 2, h, 2 w): the change, and the weight as a real part."""
+
+
+class _Packed(NamedTuple):
+    """One thread's packed copies for the entry in hand."""
+
+    spectrum: Floats
+    pupil: Floats
+    lens: Floats
+    factor: Floats
+    pupil_sums: Floats
+    row_tables: Floats
+    """The sub-bin ramps (real, imaginary) and edges of the frame in hand."""
+
+
+def sweep(
+    spectrum: torch.Tensor,
+    pupil: torch.Tensor,
+    views: Views,
+    steps: torch.Tensor,
+    gains: torch.Tensor,
+    backgrounds: torch.Tensor,
+    pupil_sums: bool,
+) -> Sums:
+    count, (rows, columns), (frames, height, width) = len(spectrum), pupil.shape[1:], views.amplitudes.shape[1:]
+    sums = torch.zeros(count, frames, 3, dtype=torch.float32)
+    of_pupil = spectrum.new_empty(count if pupil_sums else 0, 2, rows, columns)
+    sub_bin = views.sub_bin or SubBin(*[sums.new_empty(0, 1, 1, 1)] * 4)
+    batch = _Batch(
+        as_floats(spectrum),
+        as_floats(pupil),
+        as_floats(views.amplitudes),
+        np.ascontiguousarray(views.corners, np.int64),
+        np.ascontiguousarray(views.order, np.int64),
+        as_floats(steps),
+        as_floats(gains),
+        as_floats(backgrounds),
+        tuple(as_floats(table) for table in sub_bin),
+        as_floats(sums),
+        as_floats(of_pupil),
+    )
+    if batch.corners.min() < 0 or (batch.corners + pupil.shape[1:] > spectrum.shape[1:]).any():
+        raise IndexError("A window reaches beyond the spectrum.")
+
+    def work(start: int, stop: int) -> None:
+        windows = new_packed(5, rows, columns)
+        own_pupil, lens, factor = windows[:3]
+        factor[::2] = 1
+        lens = lens if views.sub_bin else own_pupil
+        packed = _Packed(new_packed(*spectrum.shape[1:]), own_pupil, lens, factor, windows[3:], new_packed(rows, 2))
+        _sweep_entries(batch, packed, new_transform((height, width), rows), start, stop)
+
+    run_in_parallel(work, count, grain=thread_grain(height * width * frames))
+    return Sums(sums, of_pupil[:, 0], of_pupil[:, 1].real) if pupil_sums else Sums(sums, None, None)
+
+
+@simd.primitive
+def _load_first(typing: Any, array: Any, offset: Any, count: Any, otherwise: Any) -> Any:
+    """Read at most `count` lanes from memory; the rest come from the vector `otherwise`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
+        lanes = ir.VectorType(cgutils.int32_t, LANES)
+        limit = builder.insert_element(lanes(ir.Undefined), values[2], cgutils.int32_t(0))
+        mask = builder.icmp_signed("<", lanes(list(range(LANES))), builder.shuffle_vector(limit, limit, lanes(None)))
+        arguments = [builder.bitcast(address, values[3].type.as_pointer()), cgutils.int32_t(4), mask, values[3]]
+        declared = ir.FunctionType(values[3].type, [argument.type for argument in arguments])
+        name = f"llvm.masked.load.v{LANES}f32.p0"
+        return builder.call(cgutils.get_or_insert_function(builder.module, declared, name), arguments)
+
+    return otherwise(array, types.intp, types.int32, otherwise), generate
+
+
+@simd.primitive
+def _prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    """Start to bring an element into the second-level cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
+        arguments = [builder.bitcast(address, cgutils.voidptr_t), *map(cgutils.int32_t, (0, 2, 1))]
+        declared = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(cgutils.get_or_insert_function(builder.module, declared, "llvm.prefetch.p0"), arguments)
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), generate
+
+
+@simd.primitive
+def _inverse_sqrt(typing: Any, vector: Any) -> Any:
+    """Free to use the processor's estimate and a Newton step, which beat a root and a division."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        shape, flags = values[0].type, ("afn", "arcp", "contract", "ninf", "nsz", "reassoc")
+        root = cgutils.get_or_insert_function(builder.module, ir.FunctionType(shape, [shape]), f"llvm.sqrt.v{LANES}f32")
+        return builder.fdiv(shape([1.0] * LANES), builder.call(root, values, fastmath=flags), flags=flags)
+
+    return vector(vector), generate
+
+
+@inline
+def _add_product(total: Floats, at: int, gap: int, conjugated: Complex, other: Complex, weight: float) -> None:
+    real, imag = read(total, at, gap)
+    real += weight * (conjugated[0] * other[0] + conjugated[1] * other[1])
+    imag += weight * (conjugated[0] * other[1] - conjugated[1] * other[0])
+    write(total, at, gap, (real, imag))
+
+
+@inline
+def _own(values: Any, entry: int) -> int:
+    """A leading axis of length 1 serves the whole batch."""
+    return min(entry, len(values) - 1)
+
+
+@routine
+def _move_lens(packed: _Packed, sub_bin: tuple[Floats, ...], entry: int, frame: int) -> None:
+    row_ramps = sub_bin[0][_own(sub_bin[0], entry), frame, 0]
+    column_ramps = sub_bin[1][_own(sub_bin[1], entry), frame, 0]
+    row_edges = sub_bin[2][_own(sub_bin[2], entry), frame, 0]
+    column_edges = sub_bin[3][_own(sub_bin[3], entry), frame, 0]
+    tables, gap = packed.row_tables, packed.lens.shape[1]
+    for row in range(len(row_edges)):
+        tables[0, row], tables[1, row], tables[2, row] = row_ramps[2 * row], row_ramps[2 * row + 1], row_edges[row]
+    for column in range(len(column_edges)):
+        column_ramp = simd.splat(column_ramps[2 * column]), simd.splat(column_ramps[2 * column + 1])
+        column_edge = column_edges[column]
+        for row in range(0, len(row_edges), LANES):
+            rim = simd.minimum(simd.maximum(simd.load(tables, 2 * gap + row) + column_edge, 0.0), 1.0)
+            ramp = times(read(tables, row, gap), column_ramp)
+            factor, at = (ramp[0] * rim, ramp[1] * rim), 2 * column * gap + row
+            write(packed.factor, at, gap, factor)
+            write(packed.lens, at, gap, times(factor, read(packed.pupil, at, gap)))
+
+
+@inline
+def _compare_band(
+    transform: Transform,
+    first_column: int,
+    measured: Floats,
+    upcoming: Floats,
+    gain: float,
+    background: float,
+    sums: Any,
+) -> tuple[Vector, Vector, Vector]:
+    """Replace the band's field by field x (target / predicted - 1), and add to the frame's three sums."""
+    band, (height, width) = transform.band, measured.shape
+    squares, products, ratios = sums
+    for row in range(height):
+        # A band crosses the frame's rows, a pattern that the processor doesn't foresee.
+        _prefetch(upcoming, first_column * height + row * LANES)
+        target = gain * _load_first(measured, row * width + first_column, width - first_column, simd.splat(UNKNOWN))
+        at = transform.row_slots[row]
+        real, imag = read(band, at, LANES)
+        power = real * real + (imag * imag + background)
+        inverse = _inverse_sqrt(power)
+        predicted = power * inverse
+        error = simd.absolute(target) - predicted
+        error = simd.where_less(target, 0.0, simd.maximum(error, 0.0), error)
+        ratio = error * inverse
+        write(band, at, LANES, (real * ratio, imag * ratio))
+        squares, products, ratios = squares + error * error, products + error * predicted, ratios + ratio
+    return squares, products, ratios
+
+
+@inline
+def _add_pupil_sums(transform: Transform, strip: int, packed: _Packed, corner: int, step: float, scale: float) -> None:
+    line, changes, weights = transform.strips[strip], packed.pupil_sums[0], packed.pupil_sums[1]
+    gap, lens_gap = packed.spectrum.shape[1], packed.lens.shape[1]
+    for column in range(len(packed.lens) // 2):
+        at = strip * LANES + 2 * column * lens_gap
+        window = read(packed.spectrum, corner + strip * LANES + 2 * column * gap, gap)
+        source = times(window, read(packed.factor, at, lens_gap))
+        _add_product(changes, at, lens_gap, source, read(line, transform.column_slots[column], LANES), step * scale)
+        simd.store(weights, at, simd.load(weights, at) + step * (source[0] * source[0] + source[1] * source[1]))
+
+
+@inline
+def _update_strip(transform: Transform, strip: int, packed: _Packed, corner: int, weight: float) -> None:
+    line, gap, lens_gap = transform.strips[strip], packed.spectrum.shape[1], packed.lens.shape[1]
+    for column in range(len(packed.lens) // 2):
+        lens = read(packed.lens, strip * LANES + 2 * column * lens_gap, lens_gap)
+        change = read(line, transform.column_slots[column], LANES)
+        _add_product(packed.spectrum, corner + strip * LANES + 2 * column * gap, gap, lens, change, weight)
+
+
+@inline
+def _visit(batch: _Batch, packed: _Packed, transform: Transform, entry: int, frame: int, next_frame: int) -> None:
+    corners, amplitudes = batch.corners[_own(batch.corners, entry)], batch.amplitudes[_own(batch.amplitudes, entry)]
+    corner = corners[frame, 0, 0] + 2 * corners[frame, 0, 1] * packed.spectrum.shape[1]
+    step, gain = batch.steps[_own(batch.steps, entry), frame], batch.gains[_own(batch.gains, entry), frame]
+    background = batch.backgrounds[_own(batch.backgrounds, entry), frame] + np.float32(TINY)
+    measured, upcoming, strips = amplitudes[frame], amplitudes[next_frame], transform.strips
+    for strip in range(len(strips)):
+        fill_strip(transform, strip, packed.spectrum, corner, packed.lens)
+        fft.inverse(strips[strip], 0, 1, transform.along_columns)
+    sums = simd.splat(0.0), simd.splat(0.0), simd.splat(0.0)
+    for column in range(0, measured.shape[1], LANES):
+        fill_band(transform, column)
+        fft.forward(transform.band, 0, 1, transform.along_rows)
+        sums = _compare_band(transform, column, measured, upcoming, gain, background, sums)
+        fft.inverse(transform.band, 0, 1, transform.along_rows)
+        return_band(transform, column)
+    totals = batch.sums[entry, frame]
+    totals[0], totals[1], totals[2] = simd.total(sums[0]), simd.total(sums[1]), simd.total(sums[2])
+    scale = np.float32(1 / measured.size)
+    for strip in range(len(strips)):
+        fft.forward(strips[strip], 0, 1, transform.along_columns)
+        if len(batch.pupil_sums):
+            _add_pupil_sums(transform, strip, packed, corner, step, scale)
+        _update_strip(transform, strip, packed, corner, step * scale)
+
+
+@kernel
+def _sweep_entries(batch: _Batch, packed: _Packed, transform: Transform, start: int, stop: int) -> None:
+    (_, rows, floats), (_, window_rows, window_floats), order = batch.spectrum.shape, batch.pupil.shape, batch.order
+    for entry in range(start, stop):
+        transpose(batch.spectrum[entry], packed.spectrum, rows, floats)
+        transpose(batch.pupil[_own(batch.pupil, entry)], packed.pupil, window_rows, window_floats)
+        for visit in range(len(order)):
+            if len(batch.sub_bin[0]):
+                _move_lens(packed, batch.sub_bin, entry, order[visit])
+            _visit(batch, packed, transform, entry, order[visit], order[_own(order, visit + 1)])
+        transpose(packed.spectrum, batch.spectrum[entry], floats, rows)
+        if len(batch.pupil_sums):
+            for kind in range(2):
+                transpose(packed.pupil_sums[kind], batch.pupil_sums[entry, kind], window_floats, window_rows)
+            for at in range(0, packed.pupil_sums.size, LANES):
+                simd.store(packed.pupil_sums, at, simd.splat(0.0))

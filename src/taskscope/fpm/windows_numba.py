@@ -1,0 +1,139 @@
+"""From a window of a spectrum to a frame's field and back: the steps that the simulation and sweep kernels share.
+
+One image fills the lanes, so each image may have its own shifts and pupil, and one image is as fast as many.
+
+1. A *strip* is `LANES` rows of the window. It is transformed along its columns, as one line of the FFT.
+2. A *band* is `LANES` columns of the frame. It is cut across the strips, transposed, and transformed along its rows.
+
+Spectra and pupils are *packed*: each column's real parts, then its imaginary parts, so a strip is read as vectors.
+The FFT scrambles one of its two sides. Strips put that on the frequencies and bands on the pixels, where a table of
+slots undoes it for free. Bands therefore use the forward FFT to reach the pixels, which also negates their rows.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from taskscope.kernels import fft, simd
+from taskscope.kernels.fft import POINT
+from taskscope.kernels.jit import inline, routine
+from taskscope.kernels.simd import LANES, Floats, Indices, Vector, aligned_zeros, load, store
+
+Complex = tuple[Vector, Vector]
+
+
+class Transform(NamedTuple):
+    """The tables for one frame shape, and one thread's memory."""
+
+    along_rows: fft.Plan
+    along_columns: fft.Plan
+    row_slots: Indices
+    """Where each row of pixels lies in the band, in floats."""
+    column_slots: Indices
+    """Where each column of the window lies in a strip, in floats."""
+    strips: Floats
+    """(strip, float)"""
+    band: Floats
+
+
+def new_transform(frame_shape: tuple[int, int], window_rows: int) -> Transform:
+    height, width = frame_shape
+    # One spare point keeps the strips out of each other's cache sets.
+    strips = aligned_zeros((_whole_vectors(window_rows), (_whole_vectors(width) * LANES + 1) * POINT))
+    band = aligned_zeros(_whole_vectors(height) * LANES * POINT)
+    return Transform(fft.plan(height), fft.plan(width), *_slots(height, width), strips, band)
+
+
+@lru_cache(maxsize=64)
+def _slots(height: int, width: int) -> tuple[Indices, Indices]:
+    return fft.slots(height)[-np.arange(height)] * POINT, fft.slots(width) * POINT
+
+
+def thread_grain(pixels_per_item: int) -> int:
+    """How many items are worth waking a thread for."""
+    return 1 + 50_000 // pixels_per_item
+
+
+def _whole_vectors(count: int) -> int:
+    return -(-count // LANES)
+
+
+def new_packed(*shape: int) -> Floats:
+    """Zeros for complex (..., rows, columns), with room for a strip to overhang, and an odd stride for the cache."""
+    *batch, rows, columns = shape
+    return aligned_zeros((*batch, 2 * columns, ((_whole_vectors(rows) + 1) | 1) * LANES))
+
+
+def as_floats(values: torch.Tensor) -> Floats:
+    """Complex values as interleaved floats, which share their memory if they are contiguous."""
+    single = values.to(torch.complex64 if values.is_complex() else torch.float32)
+    return np.ascontiguousarray(single.numpy(force=True)).view(np.float32)
+
+
+@routine
+def transpose(source: Floats, target: Floats, rows: int, columns: int) -> None:
+    """Copy the first `rows` x `columns` of a matrix, transposed. This packs interleaved floats, and unpacks them."""
+    if min(rows, columns) < LANES:
+        for row in range(rows):
+            for column in range(columns):
+                target[column, row] = source[row, column]
+        return
+    source_stride, target_stride = source.shape[1], target.shape[1]
+    # Panels of four vectors keep both sides in the cache. The last block each way overlaps the one before.
+    for panel in range(0, rows, 4 * LANES):
+        for next_column in range(0, columns, LANES):
+            for next_row in range(panel, min(panel + 4 * LANES, rows), LANES):
+                row, column = min(next_row, rows - LANES), min(next_column, columns - LANES)
+                start, at = row * source_stride + column, column * target_stride + row
+                simd.transpose(source, start, source_stride, target, at, target_stride)
+
+
+@inline
+def read(values: Floats, at: int, gap: int) -> Complex:
+    """The complex vector whose imaginary part lies `gap` floats after its real part."""
+    return load(values, at), load(values, at + gap)
+
+
+@inline
+def write(values: Floats, at: int, gap: int, value: Complex) -> None:
+    store(values, at, value[0])
+    store(values, at + gap, value[1])
+
+
+@inline
+def times(left: Complex, right: Complex) -> Complex:
+    return left[0] * right[0] - left[1] * right[1], left[0] * right[1] + left[1] * right[0]
+
+
+@inline
+def fill_strip(transform: Transform, strip: int, spectrum: Floats, corner: int, lens: Floats) -> None:
+    """Lens x window, padded with zeros to the frame's width. The window starts at float `corner` of the spectrum."""
+    line, slots = transform.strips[strip], transform.column_slots
+    gap, lens_gap = spectrum.shape[1], lens.shape[1]
+    for column in range(len(lens) // 2):
+        window = read(spectrum, corner + strip * LANES + 2 * column * gap, gap)
+        write(line, slots[column], LANES, times(window, read(lens, strip * LANES + 2 * column * lens_gap, lens_gap)))
+    for column in range(len(lens) // 2, len(slots)):
+        write(line, slots[column], LANES, (simd.splat(0.0), simd.splat(0.0)))
+
+
+@inline
+def fill_band(transform: Transform, first_column: int) -> None:
+    strips, band = transform.strips, transform.band
+    for strip in range(len(strips)):
+        start, at = strip * strips.shape[1] + first_column * POINT, strip * LANES * POINT
+        simd.transpose(strips, start, POINT, band, at, POINT)
+        simd.transpose(strips, start + LANES, POINT, band, at + LANES, POINT)
+    for at in range(len(strips) * LANES * POINT, len(band), POINT):
+        write(band, at, LANES, (simd.splat(0.0), simd.splat(0.0)))
+
+
+@inline
+def return_band(transform: Transform, first_column: int) -> None:
+    strips, band = transform.strips, transform.band
+    for strip in range(len(strips)):
+        start, at = strip * LANES * POINT, strip * strips.shape[1] + first_column * POINT
+        simd.transpose(band, start, POINT, strips, at, POINT)
+        simd.transpose(band, start + LANES, POINT, strips, at + LANES, POINT)
