@@ -1,10 +1,12 @@
 """A SIMD vector type for Numba kernels.
 
-A vector holds the processor's number of float32 lanes, `LANES`, of any one number type. It supports + - * / and
-unary minus, with another vector or a scalar; integer vectors also & | ^ << >>. The functions here exist only inside
-compiled code. Memory is addressed as a C-contiguous array and an offset in elements, with no bounds check.
+A vector holds the processor's number of float32 lanes, `LANES`, of any one number type; `load_lanes` gives other
+widths, which the compiler spreads over registers. It supports + - * / and unary minus, with another vector or a
+scalar; integer vectors also & | ^ << >>. The functions here exist only inside compiled code. Memory is addressed as
+a C-contiguous array and an offset in elements, with no bounds check.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -29,23 +31,28 @@ _CACHE_LINE = 64
 _FLOAT_FLAGS = ("contract", "nsz")
 
 
+def aligned_empty(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
+    """An array that starts on a cache line, so that no vector straddles two. Called from Python."""
+    count = math.prod(shape) if isinstance(shape, tuple) else shape
+    memory = np.empty(count * np.dtype(dtype).itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _CACHE_LINE)
+
+
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
-    """Zeros that start on a cache line, so that no vector straddles two. Called from Python."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % _CACHE_LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
+    array = aligned_empty(shape, dtype)
+    array.fill(0)
+    return array
 
 
 class VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self, element: Any) -> None:
-        self.element = element
-        super().__init__(f"vector({element} x {LANES})")
+    def __init__(self, element: Any, lanes: int = LANES) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"vector({element} x {lanes})")
 
 
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, vector: VectorType) -> None:
-        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), LANES))
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), vector.lanes))
 
 
 register_model(VectorType)(_VectorModel)
@@ -56,14 +63,21 @@ def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(definition)  # type: ignore[no-any-return]
 
 
+def _sized_primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """A primitive whose last argument, the number of lanes, is a constant."""
+    return intrinsic(prefer_literal=True)(definition)  # type: ignore[no-any-return]
+
+
 def _is_float(vector: VectorType) -> bool:
     return isinstance(vector.element, types.Float)
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, offset_type: Any, offset: Any) -> Any:
+def _address(
+    context: Any, builder: Any, array_type: Any, array: Any, offset_type: Any, offset: Any, lanes: int = LANES
+) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
     element = builder.gep(data, [context.cast(builder, offset, offset_type, types.intp)], inbounds=True)
-    return builder.bitcast(element, context.get_value_type(VectorType(array_type.dtype)).as_pointer())
+    return builder.bitcast(element, context.get_value_type(VectorType(array_type.dtype, lanes)).as_pointer())
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
@@ -75,7 +89,7 @@ def _as_vector(context: Any, builder: Any, value: Any, value_type: Any, vector: 
         return value
     empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
     scalar = context.cast(builder, value, value_type, vector.element)
-    return _shuffle(builder, builder.insert_element(empty, scalar, ir.IntType(32)(0)), empty, [0] * LANES)
+    return _shuffle(builder, builder.insert_element(empty, scalar, ir.IntType(32)(0)), empty, [0] * vector.lanes)
 
 
 def _common_vector(*operands: Any) -> VectorType | None:
@@ -92,7 +106,7 @@ def _compare(builder: Any, vector: VectorType, relation: str, left: Any, right: 
 def _call(builder: Any, name: str, *values: Any) -> Any:
     shape = values[0].type
     declared = ir.FunctionType(shape, [shape] * len(values))
-    full_name = f"llvm.{name}.v{LANES}{shape.element.intrinsic_name}"
+    full_name = f"llvm.{name}.v{shape.count}{shape.element.intrinsic_name}"
     return builder.call(cgutils.get_or_insert_function(builder.module, declared, full_name), values)
 
 
@@ -119,15 +133,26 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
     return VectorType(array.dtype)(array, offset), generate
 
 
+@_sized_primitive
+def load_lanes(typing: Any, array: Any, offset: Any, lanes: Any) -> Any:
+    """The `lanes` elements from `offset` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, array, values[0], offset, values[1], lanes.literal_value)
+        return builder.load(address, align=1)
+
+    return VectorType(array.dtype, lanes.literal_value)(array, offset, lanes), generate
+
+
 @primitive
 def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
     """Write a vector of the array's own element type."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[2], _address(context, builder, array, values[0], offset, values[1]), align=1)
+        builder.store(values[2], _address(context, builder, array, values[0], offset, values[1], vector.lanes), align=1)
         return context.get_dummy_value()
 
-    return (types.void(array, offset, vector), generate) if vector == VectorType(array.dtype) else None
+    return (types.void(array, offset, vector), generate) if vector.element == array.dtype else None
 
 
 @primitive
@@ -135,6 +160,58 @@ def splat(typing: Any, scalar: Any) -> Any:
     """The scalar in every lane: as float32 if it is a float, else as int32."""
     vector = VectorType(types.float32 if isinstance(scalar, types.Float) else types.int32)
     return vector(scalar), lambda context, builder, _, values: _as_vector(context, builder, values[0], scalar, vector)
+
+
+@_sized_primitive
+def splat_lanes(typing: Any, scalar: Any, lanes: Any) -> Any:
+    """The scalar, in its own type, in each of `lanes` lanes."""
+    vector = VectorType(types.unliteral(scalar), lanes.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _as_vector(context, builder, values[0], scalar, vector)
+
+    return vector(scalar, lanes), generate
+
+
+def _convert(context: Any, builder: Any, value: Any, source: VectorType, element: Any) -> Any:
+    target = VectorType(element, source.lanes)
+    shape, wider = context.get_value_type(target), element.bitwidth > source.element.bitwidth
+    if target == source:
+        return value
+    if _is_float(source) and _is_float(target):
+        return (builder.fpext if wider else builder.fptrunc)(value, shape)
+    if _is_float(target):
+        return (builder.sitofp if source.element.signed else builder.uitofp)(value, shape)
+    if wider and not _is_float(source):
+        return (builder.sext if source.element.signed else builder.zext)(value, shape)
+    whole = VectorType(types.int32, source.lanes)
+    if _is_float(source):
+        value = builder.fptosi(value, context.get_value_type(whole))
+    if element.bitwidth == whole.element.bitwidth:
+        return value
+    for name, limit in (("smin", element.maxval), ("smax", element.minval)):
+        value = _call(builder, name, value, ir.Constant(value.type, [limit] * source.lanes))
+    return builder.trunc(value, shape)
+
+
+@primitive
+def convert(typing: Any, vector: Any, like: Any) -> Any:
+    """The lanes in the number type of `like`, an array or a NumPy type.
+
+    Floats become integers by truncation, and must fit int32. Narrower integers saturate.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _convert(context, builder, values[0], vector, like.dtype)
+
+    return VectorType(like.dtype, vector.lanes)(vector, like), generate
+
+
+@primitive
+def bits(typing: Any, vector: Any) -> Any:
+    """The bits of float32 lanes as int32, which orders positive floats as they were."""
+    result = VectorType(types.int32, vector.lanes)
+    return result(vector), lambda context, builder, _, values: builder.bitcast(*values, context.get_value_type(result))
 
 
 @primitive
@@ -161,53 +238,81 @@ def _extreme(relation: str) -> Callable[..., Any]:
     def emit(builder: Any, vector: VectorType, left: Any, right: Any) -> Any:
         return builder.select(_compare(builder, vector, relation, left, right), left, right)
 
-    return primitive(lambda typing, left, right: _lanewise(emit, left, right))
+    return emit
 
 
-minimum = _extreme("<")
-maximum = _extreme(">")
+minimum = primitive(lambda typing, left, right: _lanewise(_extreme("<"), left, right))
+maximum = primitive(lambda typing, left, right: _lanewise(_extreme(">"), left, right))
+
+
+def _reduction(combine: Callable[[Any, VectorType, Any, Any], Any]) -> Callable[..., Any]:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value, width = values[0], signature.args[0].lanes
+        while (width := width // 2) >= 1:
+            halves = [_shuffle(builder, value, value, list(range(start, start + width))) for start in (0, width)]
+            value = combine(builder, signature.args[0], *halves)
+        return builder.extract_element(value, ir.IntType(32)(0))
+
+    return primitive(lambda typing, vector: (vector.element(vector), generate))
+
+
+total = _reduction(lambda builder, vector, *halves: (builder.fadd if _is_float(vector) else builder.add)(*halves))
+largest = _reduction(_extreme(">"))
 
 
 @primitive
-def total(typing: Any, vector: Any) -> Any:
-    """The sum over the lanes."""
+def any_less(typing: Any, vector: Any, limit: Any) -> Any:
+    """Whether some lane is under the scalar `limit`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value, width = values[0], LANES
-        while (width := width // 2) >= 1:
-            halves = [_shuffle(builder, value, value, list(range(start, start + width))) for start in (0, width)]
-            value = (builder.fadd if _is_float(vector) else builder.add)(*halves)
-        return builder.extract_element(value, ir.IntType(32)(0))
+        less = _compare(builder, vector, "<", values[0], _as_vector(context, builder, values[1], limit, vector))
+        mask = builder.bitcast(less, ir.IntType(vector.lanes))
+        return builder.icmp_unsigned("!=", mask, mask.type(0))
 
-    return vector.element(vector), generate
+    return types.boolean(vector, limit), generate
+
+
+def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """Swap the off-diagonal sub-blocks at every scale."""
+    for bit in (1 << power for power in range(LANES.bit_length() - 1)):
+        upper = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
+        lower = [LANES + lane if lane & bit else lane + bit for lane in range(LANES)]
+        for index in (index for index in range(LANES) if not index & bit):
+            pair = rows[index], rows[index + bit]
+            rows[index], rows[index + bit] = _shuffle(builder, *pair, upper), _shuffle(builder, *pair, lower)
+    return rows
 
 
 @primitive
 def transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, at: Any, target_stride: Any) -> Any:
-    """Copy a `LANES` x `LANES` block, transposed. Its rows are `stride` apart from `start`, and land from `at` on."""
+    """Copy a `LANES` x `LANES` block, transposed. Its rows are `stride` apart from `start`, and land from `at` on.
+
+    Numbers change type as in `convert`. From uint8 or uint16 the block is 4 or 2 times as wide: whole words move.
+    """
+    packed = max(1, 32 // source.dtype.bitwidth)
+    words = VectorType(types.int32 if packed > 1 else source.dtype)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def row(first: int, index: int) -> Any:
+        def row(first: int, index: int, lanes: int) -> Any:
             origin, step = (
                 context.cast(builder, values[first + k], signature.args[first + k], types.intp) for k in (1, 2)
             )
             offset = builder.add(origin, builder.mul(step, step.type(index)))
-            return _address(context, builder, signature.args[first], values[first], types.intp, offset)
+            return _address(context, builder, signature.args[first], values[first], types.intp, offset, lanes)
 
-        rows = [builder.load(row(0, index), align=1) for index in range(LANES)]
-        # Swap the off-diagonal sub-blocks at every scale.
-        for bit in (1 << power for power in range(LANES.bit_length() - 1)):
-            upper = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
-            lower = [LANES + lane if lane & bit else lane + bit for lane in range(LANES)]
-            for index in (index for index in range(LANES) if not index & bit):
-                pair = rows[index], rows[index + bit]
-                rows[index], rows[index + bit] = _shuffle(builder, *pair, upper), _shuffle(builder, *pair, lower)
-        for index, value in enumerate(rows):
-            builder.store(value, row(3, index), align=1)
+        def unpack(value: Any, part: int) -> Any:
+            shifted = builder.lshr(value, ir.Constant(value.type, [part * source.dtype.bitwidth] * LANES))
+            return builder.and_(shifted, ir.Constant(value.type, [source.dtype.maxval] * LANES))
+
+        rows = [builder.load(row(0, index, LANES * packed), align=1) for index in range(LANES)]
+        columns = _transposed(builder, [builder.bitcast(value, context.get_value_type(words)) for value in rows])
+        if packed > 1:
+            columns = [unpack(value, part) for value in columns for part in range(packed)]
+        for index, value in enumerate(columns):
+            builder.store(_convert(context, builder, value, words, target.dtype), row(3, index, LANES), align=1)
         return context.get_dummy_value()
 
-    signature = types.void(source, start, stride, target, at, target_stride)
-    return (signature, generate) if source.dtype == target.dtype else None
+    return types.void(source, start, stride, target, at, target_stride), generate
 
 
 def _define_operator(python_operators: tuple[Any, ...], on_floats: str | None, on_integers: str | None) -> None:

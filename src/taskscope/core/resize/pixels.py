@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from taskscope.core.arrays import as_tensor
@@ -13,6 +14,13 @@ from taskscope.core.errors import InputError
 MAX_SIDE = 1_000_000
 MAX_PIXELS = 500_000_000
 MAX_VALUES = 8_000_000_000
+
+KERNEL_TYPES: dict[torch.dtype, Any] = {
+    torch.uint8: np.uint8,
+    torch.uint16: np.uint16,
+    torch.float32: np.float32,
+    torch.float64: np.float64,
+}
 
 
 def as_images(images: Any) -> torch.Tensor:
@@ -55,7 +63,9 @@ def working_type(dtype: torch.dtype) -> torch.dtype:
 
 def to_type(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Floats as `dtype`: clipped and rounded half up for integers, and cut at one half for masks."""
-    if dtype.is_floating_point or dtype == values.dtype:
+    if dtype == values.dtype:
+        return values
+    if dtype.is_floating_point:
         return values.to(dtype)
     if dtype == torch.bool:
         return values >= 0.5

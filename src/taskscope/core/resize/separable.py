@@ -4,9 +4,11 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from taskscope.core.resize.pixels import to_type, working_type
-from taskscope.core.resize.taps import FIXED_POINT_BITS, Taps
+from taskscope.core.resize.pixels import KERNEL_TYPES, to_type, working_type
+from taskscope.core.resize.taps import Taps
+from taskscope.kernels.backend import choose_backend
 
 _TILE = 64
 
@@ -19,9 +21,21 @@ def apply_taps(
     `like_pillow` takes uint8 through Pillow's integer weights, its order of passes and its rounding after each.
     """
     lost_rows, lost_columns = images.shape[-2] - len(rows), images.shape[-1] - len(columns)
-    passes = [(columns, -1), (rows, -2)]
-    if lost_rows > max(0, 2 * lost_columns):
-        passes.reverse()
+    # Rows must be transposed to be filtered, so that pass runs where there are fewer of them.
+    down_first = lost_rows > (max(0, 2 * lost_columns) if like_pillow else 0)
+    if choose_backend(images) != "numba" or not images.numel():
+        return _apply_taps_torch(images, rows, columns, dtype, like_pillow, down_first)
+    from taskscope.core.resize.separable_cpu import apply_taps_cpu
+
+    source = images if images.dtype in KERNEL_TYPES else images.to(working_type(images.dtype))
+    result_type = dtype if dtype in KERNEL_TYPES else working_type(images.dtype)
+    return to_type(apply_taps_cpu(source, rows, columns, result_type, like_pillow, down_first), dtype)
+
+
+def _apply_taps_torch(
+    images: torch.Tensor, rows: Taps, columns: Taps, dtype: torch.dtype, like_pillow: bool, down_first: bool
+) -> torch.Tensor:
+    passes = [(rows, -2), (columns, -1)] if down_first else [(columns, -1), (rows, -2)]
     values = images.to(torch.float64 if like_pillow else working_type(images.dtype))
     with torch.autocast(images.device.type, enabled=False):
         for taps, axis in passes:
@@ -36,7 +50,7 @@ def apply_taps(
 @lru_cache(maxsize=64)
 def _tiles(taps: Taps, fixed_point: bool, dtype: torch.dtype, device: torch.device) -> list[tuple[int, torch.Tensor]]:
     """The band as small dense matrices, each with the first source pixel that it reads."""
-    weights = taps.fixed_point / (1 << FIXED_POINT_BITS) if fixed_point else taps.weights
+    weights = taps.fixed_point if fixed_point else taps.weights
     tiles = []
     for at in range(0, len(taps), _TILE):
         first = taps.first[at : at + _TILE]
@@ -49,8 +63,12 @@ def _tiles(taps: Taps, fixed_point: bool, dtype: torch.dtype, device: torch.devi
     return tiles
 
 
-def pick(images: torch.Tensor, rows: np.ndarray, columns: np.ndarray) -> torch.Tensor:
+def pick(images: torch.Tensor, rows: NDArray[np.int64], columns: NDArray[np.int64]) -> torch.Tensor:
     """The pixels at every pair of `rows` and `columns`."""
+    if choose_backend(images) == "numba" and images.dtype in KERNEL_TYPES and images.numel():
+        from taskscope.core.resize.separable_cpu import pick_cpu
+
+        return pick_cpu(images, rows, columns)
     source = images.view(torch.int16) if images.dtype == torch.uint16 else images
     picked = source[..., torch.tensor(rows, device=images.device)[:, None], torch.tensor(columns, device=images.device)]
     return picked.view(torch.uint16) if images.dtype == torch.uint16 else picked

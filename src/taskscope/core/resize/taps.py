@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from taskscope.core.resize.filters import FILTERS, PILLOW_FILTERS, Doubles
 
 FIXED_POINT_BITS = 22
+FRACTION_BITS = 14
 
 
 @dataclass(frozen=True, eq=False)
 class Taps:
-    """target[i] = sum over t of weights[i, t] * source[first[i] + t]. Every index lies inside the source."""
+    """target[i] = sum over t of weights[i, t] * source[first[i] + t]. `first` never falls, nor leaves the source."""
 
     first: NDArray[np.int64]
     weights: Doubles
@@ -26,9 +27,19 @@ class Taps:
         return self.weights.astype(np.float32)
 
     @cached_property
-    def fixed_point(self) -> NDArray[np.int32]:
-        """Pillow's integer weights, rounded half away from zero."""
-        return (self.weights * (1 << FIXED_POINT_BITS) + np.copysign(0.5, self.weights)).astype(np.int32)
+    def fixed_point(self) -> NDArray[np.float32]:
+        """Pillow's weights: rounded half away from zero to FIXED_POINT_BITS bits, which float32 holds exactly."""
+        whole = np.trunc(self.weights * (1 << FIXED_POINT_BITS) + np.copysign(0.5, self.weights))
+        return (whole / (1 << FIXED_POINT_BITS)).astype(np.float32)
+
+    @cached_property
+    def float_errors(self) -> NDArray[np.int32]:
+        """How far a sum of bytes times `fixed_point` can stray if it keeps FRACTION_BITS bits, in units of the last.
+
+        A tap adds half a unit in the sum and a quarter in the product, unless its weight has no finer bits.
+        """
+        scaled = self.fixed_point * (1 << FRACTION_BITS)
+        return ((3 * (scaled != np.floor(scaled)).sum(1) + 3) // 4).astype(np.int32)
 
 
 def mirror(indices: NDArray[np.int64], length: int) -> NDArray[np.int64]:
@@ -38,12 +49,13 @@ def mirror(indices: NDArray[np.int64], length: int) -> NDArray[np.int64]:
 
 
 def mirrored_taps(first: NDArray[np.int64], weights: Doubles, length: int) -> Taps:
-    """Taps that may reach past the ends of a source of `length` pixels, where they read its mirror image."""
+    """Taps that may reach past the ends of a source of `length` pixels, where they read its mirror image.
+
+    None starts beyond the source, or ends before it.
+    """
     indices = mirror(first[:, None] + np.arange(weights.shape[1]), length)
     count = min(weights.shape[1], length)
     start = np.clip(first, 0, length - count)
-    beyond = (first < -count) | (first > length)
-    start[beyond] = np.minimum(indices[beyond].min(1), length - count)
     slots = indices + (np.arange(len(first)) * count - start)[:, None]
     return Taps(start, np.bincount(slots.ravel(), weights.ravel(), len(first) * count).reshape(-1, count))
 

@@ -1,0 +1,133 @@
+"""Feed the separable kernels: memory layout, pieces that fit the cache, and threads."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+from taskscope.core.resize.pixels import KERNEL_TYPES
+from taskscope.core.resize.separable_numba import STRIP, Pixels, filter_columns, filter_rows, pick_pixels
+from taskscope.core.resize.taps import Taps
+from taskscope.kernels.simd import LANES, aligned_empty
+from taskscope.kernels.threads import run_in_parallel, thread_count
+
+_PIECE_VALUES = 1 << 18
+_THREAD_VALUES = 1 << 19
+_TILE_VALUES = 512
+
+
+class _Pass(NamedTuple):
+    first: NDArray[np.int64]
+    weights: Pixels
+    errors: Pixels | None
+
+    @classmethod
+    def of(cls, taps: Taps, source: Pixels, like_pillow: bool) -> "_Pass":
+        if like_pillow:
+            return cls(taps.first, taps.fixed_point, taps.float_errors)
+        return cls(taps.first, taps.weights if source.dtype == np.float64 else taps.single, None)
+
+    def part(self, start: int, stop: int) -> tuple["_Pass", slice]:
+        """The pass for some of the target pixels, and the source pixels that it reads."""
+        first, errors = self.first[start:stop], None if self.errors is None else self.errors[start:stop]
+        read = slice(int(first[0]), int(first[-1]) + self.weights.shape[1])
+        return _Pass(first - read.start, self.weights[start:stop], errors), read
+
+
+def _as_rows(images: torch.Tensor) -> tuple[Pixels, int]:
+    """(plane, H, W * channels) and the channels that are interleaved. Decoders give those, and they stay so."""
+    array = images.detach().numpy()
+    if array.ndim > 2 and not array.flags.c_contiguous and array.strides[-3] == array.itemsize:
+        channels, height, width = array.shape[-3:]
+        interleaved = array.swapaxes(-3, -2).swapaxes(-2, -1)
+        return np.ascontiguousarray(interleaved).reshape(-1, height, width * channels), channels
+    return np.ascontiguousarray(array).reshape(-1, *array.shape[-2:]), 1
+
+
+def _from_rows(rows: Pixels, channels: int, leading: tuple[int, ...]) -> torch.Tensor:
+    planar = rows.reshape(*rows.shape[:2], -1, channels).transpose(0, 3, 1, 2)
+    return torch.from_numpy(planar.reshape(*leading, *planar.shape[2:]))
+
+
+def _padded(planes: int, height: int, width: int, dtype: DTypeLike) -> Pixels:
+    """Rows that start on a vector and hold a strip. Leftover bits in the spare lanes could be slow denormals."""
+    rows = aligned_empty((planes, height, max(-(-width // LANES) * LANES, STRIP)), dtype)
+    if width < rows.shape[2]:
+        rows[..., width:] = 0
+    return rows
+
+
+def _rounding(target: Pixels) -> float:
+    return 0.0 if target.dtype.kind == "f" else 0.5
+
+
+def _down(source: Pixels, rows: _Pass, target: Pixels, width: int) -> None:
+    if source.shape[2] < STRIP:
+        source, narrow = _padded(*source.shape[:2], width, source.dtype), source
+        source[..., :width] = narrow
+    wide = target if target.shape[2] >= STRIP else np.empty((*target.shape[:2], STRIP), target.dtype)
+    filter_columns(source, *rows, wide, width, _rounding(target))
+    if wide is not target:
+        target[:] = wide[..., :width]
+
+
+def _across(source: Pixels, columns: _Pass, target: Pixels, channels: int) -> None:
+    source, target = source.reshape(-1, source.shape[2]), target.reshape(-1, target.shape[2])
+    count, dtype = len(columns.first), columns.weights.dtype
+    tile = max(_TILE_VALUES * count // max(source.shape[1], count * channels) // LANES * LANES, 2 * LANES)
+    # Only a tile's worth of `lines` is ever touched.
+    lines = aligned_empty((source.shape[1] + STRIP + tile * channels, STRIP), dtype)
+    results = lines[source.shape[1] + STRIP :]
+    large = target if min(target.shape) >= LANES else np.empty(np.maximum(target.shape, LANES), target.dtype)
+    filter_rows(source, *columns, large, channels, _rounding(target), tile, lines, results)
+    if large is not target:
+        target[:] = large[: target.shape[0], : target.shape[1]]
+
+
+def apply_taps_cpu(
+    images: torch.Tensor, rows: Taps, columns: Taps, dtype: torch.dtype, like_pillow: bool, down_first: bool
+) -> torch.Tensor:
+    source, channels = _as_rows(images)
+    down, across = _Pass.of(rows, source, like_pillow), _Pass.of(columns, source, like_pillow)
+    # NumPy asks the system for huge pages, which makes a large result several times cheaper to touch.
+    target = np.empty((len(source), len(rows), len(columns) * channels), KERNEL_TYPES[dtype])
+
+    def resample(source: Pixels, down: _Pass, target: Pixels) -> None:
+        if down_first:
+            middle = _padded(*target.shape[:2], source.shape[2], down.weights.dtype)
+            _down(source, down, middle, source.shape[2])
+            _across(middle, across, target, channels)
+        else:
+            middle = _padded(*source.shape[:2], target.shape[2], down.weights.dtype)
+            _across(source, across, middle, channels)
+            _down(middle, down, target, target.shape[2])
+
+    # A piece is some whole planes, or a band of one. Bands repeat the rows that they share, so none is thin.
+    middle_values = len(rows) * source.shape[2] if down_first else source.shape[1] * target.shape[2]
+    threads = max(1, min(thread_count(), (source.size + target.size) // _THREAD_VALUES))
+    planes = max(1, min(_PIECE_VALUES // middle_values, len(source) // threads))
+    bands = max(middle_values // (4 * _PIECE_VALUES), math.ceil(threads / len(source)))
+    band = max(math.ceil(len(rows) / bands), STRIP) if planes == 1 else len(rows)
+    pieces = [(plane, row) for plane in range(0, len(source), planes) for row in range(0, len(rows), band)]
+
+    def work(start: int, stop: int) -> None:
+        for plane, row in pieces[start:stop]:
+            part, read = down.part(row, row + band) if band < len(rows) else (down, slice(None))
+            resample(source[plane : plane + planes, read], part, target[plane : plane + planes, row : row + band])
+
+    run_in_parallel(work, len(pieces), grain=max(1, len(pieces) // threads))
+    return _from_rows(target, channels, images.shape[:-2])
+
+
+def pick_cpu(images: torch.Tensor, rows: NDArray[np.int64], columns: NDArray[np.int64]) -> torch.Tensor:
+    source, channels = _as_rows(images)
+    values = (columns[:, None] * channels + np.arange(channels)).astype(np.uint32).ravel()
+    target = np.empty((len(source), len(rows), len(values)), source.dtype)
+    run_in_parallel(
+        lambda start, stop: pick_pixels(source[start:stop], rows, values, target[start:stop]),
+        len(source),
+        grain=1 + _THREAD_VALUES // target[0].size,
+    )
+    return _from_rows(target, channels, images.shape[:-2])
