@@ -1,0 +1,72 @@
+"""What every reader does about a file that is missing, damaged or too large."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TypeAlias
+
+from taskscope.core.errors import InputError, TaskscopeError
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+
+MAX_PIXELS = 250_000_000
+MAX_FRAMES = 100_000
+MAX_FILES = 2_000_000
+MAX_TEXT_BYTES = 512 << 20
+MAX_LOADED_BYTES = 8 << 30
+"""For one file or array that has to be in memory whole."""
+MAX_UNPACKED_BYTES = 256 << 30
+"""For everything in one archive, or one array that is read in parts."""
+
+_NAMES_SHOWN = 5
+
+
+def existing(path: AnyPath) -> Path:
+    """`path`, once it is known to exist."""
+    found = Path(path).expanduser()
+    if found.exists():
+        return found
+    nearest = get_close_matches(found.name, [other.name for other in found.parent.glob("*")], n=1, cutoff=0.75)
+    remedy = f"Did you mean {found.parent / nearest[0]}?" if nearest else "Check the path."
+    raise InputError(f"There is no file or folder {found.absolute()}. {remedy}")
+
+
+def existing_file(path: AnyPath) -> Path:
+    found = existing(path)
+    if found.is_dir():
+        raise InputError(f"{found} is a folder, but a file is needed here. Name the file.")
+    return found
+
+
+@contextmanager
+def reading(name: object, kind: str) -> Iterator[None]:
+    """Turn whatever a decoder raises into a message that names the file."""
+    try:
+        yield
+    except (TaskscopeError, PermissionError, ImportError):
+        raise
+    except MemoryError:
+        raise InputError(f"{name} doesn't fit in this machine's memory. Split it into smaller files.") from None
+    except Exception as error:
+        cause = str(error).rstrip(".") or type(error).__name__
+        raise InputError(
+            f"{name} can't be read as {kind} ({cause}). It may be truncated or damaged: replace or remove it."
+        ) from error
+
+
+def require_at_most(count: int, limit: int, name: object, unit: str) -> None:
+    if count > limit:
+        raise InputError(f"{name} holds {count:,} {unit}, and the limit is {limit:,}. Split it, or make it smaller.")
+
+
+def listed(names: Iterable[object]) -> str:
+    """The first few names, and how many more there are."""
+    texts = [str(name) for name in names]
+    more = len(texts) - _NAMES_SHOWN
+    return ", ".join(texts[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,120 @@
+"""Single images, as (C, H, W) arrays."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from taskscope.core.errors import InputError, unknown_name
+from taskscope.io.atomic import atomic_path
+from taskscope.io.decoding import Decoded, decode, grey_or_rgb
+from taskscope.io.folders import Folder
+from taskscope.io.guards import AnyPath, existing, existing_file
+from taskscope.io.levels import extremes, shared_levels
+
+# The deepest whole numbers and the channel counts that each format holds. TIFF holds anything.
+_FORMATS = {
+    ".png": (np.uint16, (1, 2, 3, 4)),
+    ".jpg": (np.uint8, (1, 3)),
+    ".jpeg": (np.uint8, (1, 3)),
+    ".bmp": (np.uint8, (1, 3)),
+    ".webp": (np.uint8, (1, 3, 4)),
+}
+_TIFF_SUFFIXES = (".tif", ".tiff")
+_SAVE_OPTIONS: dict[str, Any] = {"quality": 95, "subsampling": 0, "lossless": True, "compress_level": 1}
+
+
+class FoundImages(NamedTuple):
+    paths: list[Path]
+    notes: list[str]
+    """Sentences that count and name what was skipped."""
+
+
+def find_images(folder: AnyPath, *, recursive: bool = False) -> FoundImages:
+    """The images in a folder, in natural order: image2 before image10."""
+    root = existing(folder)
+    if not root.is_dir():
+        raise InputError(f"{root} is a file, but a folder of images is needed here.")
+    listing = Folder(root).listing(recursive=recursive)
+    if not listing.images:
+        if len(listing.folders) == 1 and not recursive:
+            return find_images(root / listing.folders[0])
+        inside = f" Did you mean its folder {root / listing.folders[0]}?" if listing.folders else ""
+        raise InputError(f"{root} holds no PNG, JPEG, TIFF, BMP, GIF, WebP or PNM images.{inside}")
+    return FoundImages([root / name for name in listing.images], listing.notes())
+
+
+def decode_file(path: AnyPath) -> Decoded:
+    """The pixels of `read_image`, and whether the last channel is alpha."""
+    with existing_file(path).open("rb") as file:
+        return decode(file, path)
+
+
+def read_image(path: AnyPath) -> NDArray[Any]:
+    """Upright (C, H, W) pixels in the file's own number type. Palettes and CMYK become RGB; alpha stays, last."""
+    return np.require(decode_file(path).pixels, requirements=["C", "W"])
+
+
+def read_picture(path: AnyPath) -> NDArray[np.float32]:
+    """Upright, float32 (1, H, W) or (3, H, W) pixels in 0..1, with anything transparent laid over white."""
+    return read_pictures([path])[0]
+
+
+def read_pictures(paths: Sequence[AnyPath], *, clip: bool = True) -> list[NDArray[np.float32]]:
+    """Like `read_picture`, for a few pictures that must share one scale."""
+    pictures = [grey_or_rgb(decode_file(path).opaque(), path) for path in paths]
+    levels = shared_levels(
+        (pixels.dtype.name, *extremes(pixels, path)) for pixels, path in zip(pictures, paths, strict=True)
+    )
+    return [levels[pixels.dtype.name].scale(pixels, clip=clip) for pixels in pictures]
+
+
+def require_writable(path: AnyPath, dtype: np.dtype[Any], channels: int) -> None:
+    """Refuse a file name whose format would lose bits or channels of such a picture."""
+    suffix = Path(path).suffix.lower()
+    if suffix in _TIFF_SUFFIXES:
+        return
+    if suffix not in _FORMATS:
+        raise unknown_name("image suffix", suffix, [*_FORMATS, *_TIFF_SUFFIXES])
+    deepest, channel_counts = _FORMATS[suffix]
+    if not np.can_cast(dtype, deepest) or channels not in channel_counts:
+        raise InputError(
+            f"A {suffix} file can't hold {channels}-channel {dtype} pixels without loss. Name a .tif file."
+        )
+
+
+def write_image(path: AnyPath, image: NDArray[Any], *, has_alpha: bool | None = None) -> None:
+    """Write (C, H, W) or (H, W) pixels in their own number type, in the format that the suffix names.
+
+    Unless `has_alpha` says otherwise, a second or fourth channel is alpha.
+    """
+    pixels = image[None] if image.ndim == 2 else image
+    require_writable(path, pixels.dtype, len(pixels))
+    if pixels.dtype == bool:
+        pixels = pixels * np.uint8(255)
+    interleaved = np.ascontiguousarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+    with atomic_path(path) as temporary:
+        if Path(path).suffix.lower() in _TIFF_SUFFIXES:
+            _write_plain_tiff(temporary, interleaved, len(pixels) in (2, 4) if has_alpha is None else has_alpha)
+        elif pixels.dtype == np.uint16 and len(pixels) > 1:
+            import imagecodecs
+
+            temporary.write_bytes(imagecodecs.png_encode(interleaved, level=1))
+        else:
+            Image.fromarray(interleaved).save(temporary, **_SAVE_OPTIONS)
+
+
+def _write_plain_tiff(path: Path, interleaved: NDArray[Any], has_alpha: bool) -> None:
+    import tifffile
+
+    channels = np.atleast_3d(interleaved).shape[2]
+    tifffile.imwrite(
+        path,
+        interleaved,
+        photometric="rgb" if channels - has_alpha == 3 else "minisblack",
+        planarconfig="contig" if channels > 1 else None,
+        extrasamples=["unassalpha"] if has_alpha else None,
+    )

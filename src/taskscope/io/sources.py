@@ -1,0 +1,234 @@
+"""The two places where a set's pictures lie, image files and arrays, and the survey that checks each picture once."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskscope.core.errors import InputError
+from taskscope.core.progress import progress
+from taskscope.io.arrays import StoredArray
+from taskscope.io.atomic import atomic_path
+from taskscope.io.decoding import Decoded, decode, grey_or_rgb
+from taskscope.io.folders import Folder, Zip
+from taskscope.io.guards import MAX_FILES, MAX_PIXELS, counted, listed, reading, require_at_most
+from taskscope.io.levels import extremes
+from taskscope.kernels.threads import run_in_parallel
+
+Convert: TypeAlias = Callable[[NDArray[Any]], NDArray[np.float32]]
+
+_INDEX_FORMAT = 1
+_FILES_PER_ROUND = 128
+_CHUNK_BYTES = 32 << 20
+# Reading across a gap this small costs less than starting another read.
+_GAP_BYTES = 256 << 10
+
+
+class Survey(NamedTuple):
+    """What is known of a picture without reading it again."""
+
+    channels: int
+    height: int
+    width: int
+    dtype: str
+    lowest: float
+    highest: float
+    digest: int
+
+
+def digest(values: NDArray[Any]) -> int:
+    hashed = hashlib.sha256(repr(values.shape).encode())
+    hashed.update(np.ascontiguousarray(values).data)
+    return int.from_bytes(hashed.digest()[:8])
+
+
+def _survey(pixels: NDArray[Any], name: object) -> Survey:
+    # Decoders give channels last, so that order is hashed without a copy.
+    return Survey(*pixels.shape, pixels.dtype.name, *extremes(pixels, name), digest(pixels.transpose(1, 2, 0)))
+
+
+@dataclass(frozen=True)
+class FileSource:
+    tree: Folder | Zip
+    names: list[str]
+
+    def subset(self, indices: NDArray[np.int64]) -> "FileSource":
+        return replace(self, names=[self.names[index] for index in indices])
+
+    def read(self, indices: NDArray[np.int64], convert: Convert) -> list[NDArray[np.float32]]:
+        return _in_threads(lambda name: convert(self._pixels(name)), [self.names[index] for index in indices])
+
+    def survey(self, index_folder: Path | None) -> list[Survey]:
+        """Decode every file that the index doesn't know as it is now."""
+        index = _Index(index_folder, [self.tree.path])
+        problems: dict[str, InputError] = {}
+
+        def examine(name: str) -> Survey | None:
+            try:
+                with reading(self.tree.path / name, "an image"):
+                    stamp = self.tree.stamp(name)
+                return index.lookup(name, stamp, lambda: [_survey(self._pixels(name), self.tree.path / name)])[0]
+            except InputError as problem:
+                problems[name] = problem
+                return None
+
+        found: list[Survey] = []
+        try:
+            with progress("Checking images", len(self.names)) as advance:
+                for start in range(0, len(self.names), _FILES_PER_ROUND):
+                    names = self.names[start : start + _FILES_PER_ROUND]
+                    found += _in_threads(examine, names)
+                    advance(len(names))
+        finally:
+            index.save()
+        if problems:
+            first, *others = (name for name in self.names if name in problems)
+            more = f" {counted(len(others), 'other file')} can't be read either: {listed(others)}." if others else ""
+            raise InputError(f"{problems[first]}{more}")
+        return found
+
+    def _pixels(self, name: str) -> NDArray[Any]:
+        shown = f"{self.tree.path}/{name}"
+        with reading(shown, "an image"), self.tree.open(name) as file:
+            return grey_or_rgb(decode(file, shown).opaque(), shown)
+
+
+@dataclass(frozen=True, eq=False)
+class ArraySource:
+    """Arrays of (N, H, W), (N, H, W, C) or (N, C, H, W), one after another. MATLAB's have N last."""
+
+    arrays: list[StoredArray]
+    is_matlab: bool = False
+    chosen: NDArray[np.int64] | None = None
+
+    @cached_property
+    def counts(self) -> list[int]:
+        for array in self.arrays:
+            if not 2 <= array.ndim <= 4 or array.dtype.kind not in "buif" or 0 in array.shape:
+                raise InputError(
+                    f"{array} is {array.dtype} of shape {array.shape}, but pictures are real numbers of shape "
+                    "(N, H, W), (N, H, W, C) or (N, C, H, W)."
+                )
+        counts = [1 if _is_one_picture(array) else array.shape[-self.is_matlab] for array in self.arrays]
+        require_at_most(sum(counts), MAX_FILES, self.arrays[0].path, "pictures")
+        for array, count in zip(self.arrays, counts, strict=True):
+            require_at_most(math.prod(array.shape) // count, 4 * MAX_PIXELS, array, "values per picture")
+        return counts
+
+    @cached_property
+    def names(self) -> list[str]:
+        pairs = zip(self.arrays, self.counts, strict=True)
+        names = [f"{array.key}[{row}]" for array, count in pairs for row in range(count)]
+        return [names[position] for position in self._positions]
+
+    def subset(self, indices: NDArray[np.int64]) -> "ArraySource":
+        return replace(self, chosen=self._positions[indices])
+
+    def read(self, indices: NDArray[np.int64], convert: Convert) -> list[NDArray[np.float32]]:
+        pictures: dict[int, NDArray[np.float32]] = {}
+        for places, pixels in self._blocks(indices):
+            pictures.update(zip(places.tolist(), convert(pixels), strict=True))
+        return [pictures[place] for place in range(len(indices))]
+
+    def survey(self, index_folder: Path | None) -> list[Survey]:
+        def examine() -> list[Survey]:
+            found: dict[int, Survey] = {}
+            with progress("Checking images", len(self.names)) as advance:
+                for places, pixels in self._blocks(np.arange(len(self.names))):
+                    for place, picture in zip(places.tolist(), pixels, strict=True):
+                        found[place] = _survey(picture, self.names[place])
+                    advance(len(places))
+            return [found[place] for place in range(len(found))]
+
+        paths = [array.path for array in self.arrays]
+        index = _Index(index_folder, paths)
+        stamp = [number for path in paths for number in Folder(path.parent).stamp(path.name)]
+        found = index.lookup(f"{[array.key for array in self.arrays]} {digest(self._positions)}", stamp, examine)
+        index.save()
+        return found
+
+    @cached_property
+    def _positions(self) -> NDArray[np.int64]:
+        return np.arange(sum(self.counts)) if self.chosen is None else self.chosen
+
+    def _blocks(self, indices: NDArray[np.int64]) -> Iterator[tuple[NDArray[np.int64], NDArray[Any]]]:
+        """Places in `indices` with their (N, C, H, W) pixels, read in runs of near neighbours."""
+        positions, first = self._positions[indices], 0
+        for array, count in zip(self.arrays, self.counts, strict=True):
+            places = np.flatnonzero((positions >= first) & (positions < first + count))
+            places = places[positions[places].argsort()]
+            rows, size = positions[places] - first, array.nbytes // count
+            breaks = (np.diff(rows) * size > size + _GAP_BYTES) | (np.diff(rows * size // _CHUNK_BYTES) > 0)
+            for run in np.split(np.arange(len(rows)), np.flatnonzero(breaks) + 1) if len(rows) else []:
+                start, stop = int(rows[run[0]]), int(rows[run[-1]]) + 1
+                yield places[run], _channels_first(self._rows(array, start, stop)[rows[run] - start], array)
+            first += count
+
+    def _rows(self, array: StoredArray, start: int, stop: int) -> NDArray[Any]:
+        if _is_one_picture(array):
+            return np.asarray(array)[None]
+        return np.moveaxis(array[..., start:stop], -1, 0) if self.is_matlab else array[start:stop]
+
+
+Source: TypeAlias = FileSource | ArraySource
+
+
+def _is_one_picture(array: StoredArray) -> bool:
+    return array.ndim == 2 or (array.ndim == 3 and array.shape[-1] == 3)
+
+
+def _channels_first(pixels: NDArray[Any], array: StoredArray) -> NDArray[Any]:
+    if pixels.ndim == 3:
+        return pixels[:, None]
+    if pixels.shape[-1] <= pixels.shape[1]:
+        pixels = np.moveaxis(pixels, -1, 1)
+    if pixels.shape[1] == 4:
+        return np.stack([Decoded(picture, has_alpha=True).opaque() for picture in pixels])
+    if pixels.shape[1] not in (1, 3):
+        raise InputError(
+            f"{array} has shape {array.shape}, but pictures have 1 or 3 channels. Save those that you need."
+        )
+    return pixels
+
+
+def _in_threads(work: Callable[[str], Any], names: list[str]) -> list[Any]:
+    results: list[Any] = [None] * len(names)
+
+    def fill(start: int, stop: int) -> None:
+        results[start:stop] = map(work, names[start:stop])
+
+    run_in_parallel(fill, len(names))
+    return results
+
+
+class _Index:
+    """Surveys kept between runs, each with a stamp of its file. Losing them only costs time."""
+
+    def __init__(self, folder: Path | None, sources: list[Path]) -> None:
+        name = hashlib.sha256(ascii([str(source.resolve()) for source in sources]).encode()).hexdigest()[:16]
+        self._path = folder and folder / f"images-{name}.json"
+        self._entries: dict[str, Any] = {}
+        self._changed = False
+        with suppress(OSError, ValueError, KeyError):
+            if self._path and (stored := json.loads(self._path.read_bytes()))["format"] == _INDEX_FORMAT:
+                self._entries = stored["files"]
+
+    def lookup(self, name: str, stamp: list[int], examine: Callable[[], list[Survey]]) -> list[Survey]:
+        if name in self._entries and self._entries[name][0] == stamp:
+            return [Survey(*fields) for fields in self._entries[name][1]]
+        found = examine()
+        self._entries[name], self._changed = (stamp, found), True
+        return found
+
+    def save(self) -> None:
+        if self._path and self._changed:
+            with atomic_path(self._path) as temporary:
+                temporary.write_text(json.dumps({"format": _INDEX_FORMAT, "files": self._entries}))
