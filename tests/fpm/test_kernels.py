@@ -7,7 +7,15 @@ from taskscope.fpm.exposure import expose
 from taskscope.fpm.sweep import UNKNOWN, SubBin, Views, sweep
 from taskscope.kernels.backend import use_backend
 
-SHAPES = [((8, 8), (5, 5)), ((16, 16), (16, 16)), ((6, 35), (3, 20)), ((45, 28), (41, 9)), ((64, 64), (57, 57))]
+CASES = [
+    ("numba", (8, 8), (5, 5)),
+    ("numba", (16, 16), (16, 16)),
+    ("numba", (6, 35), (3, 20)),
+    ("numba", (45, 28), (41, 9)),
+    ("numba", (64, 64), (57, 57)),
+    ("triton", (8, 16), (8, 11)),
+    ("triton", (64, 4), (41, 3)),
+]
 
 
 def relative_error(found, expected):
@@ -36,19 +44,18 @@ def random_pass(frame_shape, window, entries, device="cpu"):
     return spectrum.to(device), pupil.to(device), views, steps, gains, backgrounds / 10
 
 
-@pytest.fixture(params=["numba"])
-def kernel(request):
-    """A back end and its device."""
-    return request.param, request.getfixturevalue("triton_device") if request.param == "triton" else "cpu"
+@pytest.fixture
+def device(request, backend):
+    return request.getfixturevalue("triton_device") if backend == "triton" else "cpu"
 
 
 @pytest.mark.parametrize("entries", [1, 3])
-@pytest.mark.parametrize(("frame_shape", "window"), SHAPES)
-def test_sweep_equals_pytorch(kernel, frame_shape, window, entries):
-    plain, tuned = (random_pass(frame_shape, window, entries, device) for device in ("cpu", kernel[1]))
+@pytest.mark.parametrize(("backend", "frame_shape", "window"), CASES)
+def test_sweep_equals_pytorch(backend, device, frame_shape, window, entries):
+    plain, tuned = (random_pass(frame_shape, window, entries, place) for place in ("cpu", device))
     with use_backend("torch"):
         expected = sweep(*plain, pupil_sums=entries > 1)
-    with use_backend(kernel[0]):
+    with use_backend(backend):
         found = sweep(*tuned, pupil_sums=entries > 1)
     assert 0 < relative_error(tuned[0], plain[0]) < 1e-5
     for term in range(3):
@@ -59,16 +66,16 @@ def test_sweep_equals_pytorch(kernel, frame_shape, window, entries):
 
 
 @pytest.mark.parametrize("lens_count", [1, 3])
-@pytest.mark.parametrize(("frame_shape", "window"), SHAPES)
-def test_expose_equals_pytorch_and_writes_only_its_frames(kernel, frame_shape, window, lens_count):
+@pytest.mark.parametrize(("backend", "frame_shape", "window"), CASES)
+def test_expose_equals_pytorch_and_writes_only_its_frames(backend, device, frame_shape, window, lens_count):
     torch.manual_seed(0)
     spectrum, lenses = random_complex(2, window[0] + 3, window[1] + 5), random_complex(lens_count, *window)
     corners = torch.tensor([[0, 0], [3, 5], [1, 4]])
-    expected, found = torch.ones(2, 5, *frame_shape), torch.ones(2, 5, *frame_shape, device=kernel[1])
+    expected, found = torch.ones(2, 5, *frame_shape), torch.ones(2, 5, *frame_shape, device=device)
     with use_backend("torch"):
         expose(spectrum, lenses, corners, expected[:, 1:4])
-    with use_backend(kernel[0]):
-        expose(spectrum.to(kernel[1]), lenses.to(kernel[1]), corners, found[:, 1:4])
+    with use_backend(backend):
+        expose(spectrum.to(device), lenses.to(device), corners, found[:, 1:4])
     assert 0 < relative_error(found, expected) < 2e-6
     assert (found[:, [0, 4]] == 1).all()
 

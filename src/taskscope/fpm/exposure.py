@@ -3,7 +3,7 @@
 import torch
 
 from taskscope.kernels.backend import choose_backend
-from taskscope.kernels.fft import is_fast_size
+from taskscope.kernels.fft import fits_gpu_tile, is_fast_size
 
 
 def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, frames: torch.Tensor) -> None:
@@ -17,6 +17,10 @@ def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, 
         from taskscope.fpm import exposure_numba
 
         exposure_numba.expose(spectrum, lenses, corners, frames)
+    elif backend == "triton" and fits_gpu_tile(frames.shape[-2:]):
+        from taskscope.fpm import exposure_triton
+
+        exposure_triton.expose(spectrum, lenses, corners, frames)
     else:
         _expose_torch(spectrum, lenses, corners, frames)
 

@@ -21,7 +21,7 @@ from taskscope.kernels.threads import run_in_parallel
 
 def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, frames: torch.Tensor) -> None:
     count, leds, height, width = frames.shape
-    # The entries may lie apart, as parts of a longer capture: the kernel sees all the frames from the first to the last.
+    # The entries may lie apart, as parts of longer captures: the kernel sees every frame from the first to the last.
     entry_stride = frames.stride(0) // (height * width) if count > 1 else leds
     stack = frames.as_strided(((count - 1) * entry_stride + leds, height, width), (height * width, width, 1)).numpy()
     inputs = as_floats(spectrum), as_floats(lenses), corners.contiguous().numpy()

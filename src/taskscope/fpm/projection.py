@@ -1,4 +1,4 @@
-"""Alternating projections with an ideal pupil and LEDs on whole frequency bins: the plain method.
+"""Alternating projections with an ideal pupil: the plain method.
 
 From the spectrum of the central frame's amplitude, and for each LED from the centre outwards:
 
@@ -7,71 +7,129 @@ From the spectrum of the central frame's amplitude, and for each LED from the ce
 """
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from taskscope.core.devices import batch_size
 from taskscope.core.progress import progress
 from taskscope.fpm.instrument import Microscope
+from taskscope.fpm.leds import Leds
 from taskscope.fpm.sweep import SubBin, Views, sweep
 from taskscope.fpm.windows import Windows, resize_spectrum, to_field, to_spectrum
+
+_TRIAL_FRAMES = 21
+_TRIAL_PASSES = 2
+# The rim falls from 1 to 0 over the inverse of this, in squared pupil radii: a step, in float32.
+_RIM_STEEPNESS = 1e6
+
+
+class Schedule(NamedTuple):
+    """Which frames a pass visits, and what lights them."""
+
+    order: NDArray[np.int64]
+    leds: NDArray[np.int64]
+    """(frame, lit LED). Dark LEDs fill the shorter rows."""
+    brightness: NDArray[np.float64]
 
 
 def project(
     frames: torch.Tensor, microscope: Microscope, iterations: int, upsample: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """From intensities (batch, frame, H, W): the fields (batch, H x upsample, W x upsample), the centred pupil (H, W)
-    and each pass's residual (batch, pass)."""
+    and each pass's residual (batch, pass).
+
+    A microscope's LEDs fall between frequency bins, while most simulators round them to whole ones. Mistaking one for
+    the other can cost 10 dB, so each capture is solved with whichever fits its central frames better.
+    """
     count, _, height, width = frames.shape
-    shape = height, width
-    windows = Windows(microscope.shifts(shape).round(), microscope.na * microscope.bins_per_na(shape), shape)
-    at_once = batch_size(8 * math.prod(frames.shape[1:]), frames.device)
-    fields, histories = [], []
+    shape, fine_shape = (height, width), (height * upsample, width * upsample)
+    exact = Windows(microscope.shifts(shape), microscope.na * microscope.bins_per_na(shape), shape)
+    rounded, schedule = replace(exact, shifts=exact.shifts.round()), centre_outwards(microscope.leds)
+    fields = frames.new_empty(count, *fine_shape, dtype=torch.complex64)
+    history = frames.new_empty(count, iterations, dtype=torch.float32)
+    at_once = batch_size(8 * math.prod(frames.shape[1:]) + 32 * math.prod(fine_shape), frames.device)
     with progress("Reconstructing", count) as advance:
-        for part in frames.split(at_once):
-            spectrum, history = recover_spectrum(part, microscope, windows, iterations)
-            fields.append(to_field(spectrum, (height * upsample, width * upsample)))
-            histories.append(history)
-            advance(len(part))
-    pupil = resize_spectrum(windows.apertures(frames.device)[0].to(fields[0].dtype), shape)
-    return torch.cat(fields), pupil, torch.cat(histories)
+        for start in range(0, count, at_once):
+            amplitudes = amplitudes_of(frames[start : start + at_once])
+            is_exact = _fits_better(amplitudes, exact, rounded, schedule)
+            for windows, chosen in ((exact, is_exact), (rounded, ~is_exact)):
+                if len(entries := chosen.nonzero()[:, 0]):
+                    own = amplitudes if len(entries) == len(amplitudes) else amplitudes[entries]
+                    spectrum, errors = recover_spectrum(own, windows, schedule, iterations)
+                    fields[start + entries] = to_field(spectrum, fine_shape)
+                    history[start + entries] = errors / _energy(own)
+            advance(len(amplitudes))
+    return fields, resize_spectrum(rounded.apertures(frames.device)[0].to(fields.dtype), shape), history
+
+
+def amplitudes_of(frames: torch.Tensor) -> torch.Tensor:
+    """Read noise and dark subtraction leave negative intensities, which count as zero."""
+    return frames.to(torch.float32).clamp(min=0).sqrt_().contiguous()
+
+
+def _energy(amplitudes: torch.Tensor) -> torch.Tensor:
+    energy = torch.linalg.vector_norm(amplitudes.flatten(2), dim=2).square().sum(1, keepdim=True)
+    return energy.clamp(min=torch.finfo(energy.dtype).tiny)
+
+
+def centre_outwards(leds: Leds) -> Schedule:
+    """Ring by ring, and around each ring, so that a window mostly finds the last one still in the cache."""
+    if leds.patterns is None:
+        lit, brightness = np.arange(len(leds))[:, None], np.ones((len(leds), 1))
+    else:
+        lit = np.argsort(-leds.patterns, kind="stable")[:, : np.count_nonzero(leds.patterns, axis=1).max()]
+        brightness = np.take_along_axis(leds.patterns, lit, 1)
+    places = (leds.positions_mm @ [1j, 1])[lit]
+    innermost = np.take_along_axis(places, np.where(brightness > 0, abs(places), np.inf).argmin(1)[:, None], 1)[:, 0]
+    # Ring n of a square grid ends after about pi (n + 1/2)^2 LEDs.
+    rank = np.searchsorted(np.sort(abs(innermost).round(6)), abs(innermost).round(6))
+    rings = np.sqrt(rank / np.pi).round()
+    return Schedule(np.lexsort((np.angle(innermost), rings)), lit, brightness)
+
+
+def _fits_better(amplitudes: torch.Tensor, windows: Windows, other: Windows, schedule: Schedule) -> torch.Tensor:
+    """For each entry, whether `windows` leave a smaller residual than `other` in a short trial."""
+    disputed = (windows.bright_field != other.bright_field)[schedule.leds[schedule.order]].any(1)
+    is_tried = (np.arange(len(disputed)) < _TRIAL_FRAMES) | disputed & (disputed.cumsum() <= 4)
+    trial = schedule._replace(order=schedule.order[is_tried])
+    first, second = (recover_spectrum(amplitudes, each, trial, _TRIAL_PASSES)[1][:, -1] for each in (windows, other))
+    return first < second
 
 
 def recover_spectrum(
-    frames: torch.Tensor, microscope: Microscope, windows: Windows, iterations: int
+    amplitudes: torch.Tensor, windows: Windows, schedule: Schedule, iterations: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The centred spectra, just large enough for all the windows, and each pass's residual."""
-    amplitudes = frames.to(torch.float32).clamp(min=0).sqrt_()
-    leds, brightness = _lit_leds(microscope)
-    distances = np.where(brightness > 0, np.hypot(*microscope.leds.directions().T)[leds], np.inf).min(1)
-    order = np.argsort(distances.round(9), kind="stable")
-    reach = np.maximum(-windows.corners, windows.corners + windows.shape).max(0)
-    bright_field = (np.hypot(*(windows.shifts / windows.radii).T)[leds] <= 1) * brightness
-    start = to_spectrum(amplitudes[:, order[0]] / math.sqrt(bright_field[order[0]].sum() or 1))
+    """The centred spectra, just large enough for the windows visited, and each pass's sum of squared errors."""
+    order, leds, brightness = schedule
+    corners = windows.corners[leds]
+    reach = np.maximum(-corners[order], corners[order] + windows.shape).max((0, 1))
+    exposure = (windows.bright_field[leds] * brightness)[order[0]].sum() or 1
+    start = to_spectrum(amplitudes[:, order[0]] / math.sqrt(exposure))
     spectrum = resize_spectrum(start, (2 * int(reach[0]), 2 * int(reach[1]))).contiguous()
-
-    pupil = windows.apertures(frames.device).to(spectrum.dtype)
-    corners = torch.from_numpy(windows.corners[leds] + reach)[None].to(frames.device)
-    dimming = None if microscope.leds.patterns is None else _dimming(amplitudes.new_tensor(brightness), pupil)
-    views = Views(amplitudes, corners, torch.from_numpy(order).to(frames.device), dimming)
+    if windows.on_whole_bins and leds.shape[1] == 1 and (brightness == 1).all():
+        pupil, sub_bin = windows.apertures(spectrum.device).to(spectrum.dtype), None
+    else:
+        pupil, sub_bin = spectrum.new_ones(1, *windows.shape), _own_apertures(windows, schedule, spectrum.device)
+    corners = (corners + reach).clip(0, 2 * reach - windows.shape)[None]
+    views = Views(amplitudes, *(torch.from_numpy(x).to(spectrum.device) for x in (corners, order)), sub_bin)
     steps = amplitudes.new_tensor(1 / brightness.max(1))[None]
     gains, backgrounds = torch.ones_like(steps), torch.zeros_like(steps)
     errors = [sweep(spectrum, pupil, views, steps, gains, backgrounds).frames[..., 0].sum(1) for _ in range(iterations)]
-    energy = torch.linalg.vector_norm(amplitudes.flatten(2), dim=2).square().sum(1, keepdim=True)
-    return spectrum, torch.stack(errors, 1) / energy.clamp(min=torch.finfo(energy.dtype).tiny)
+    return spectrum, torch.stack(errors, 1)
 
 
-def _lit_leds(microscope: Microscope) -> tuple[np.ndarray, np.ndarray]:
-    """The LEDs of each frame and their brightness, both (frame, lit LED). Dark LEDs fill the shorter rows."""
-    patterns = microscope.leds.patterns
-    if patterns is None:
-        return np.arange(len(microscope.leds))[:, None], np.ones((len(microscope.leds), 1))
-    leds = np.argsort(-patterns, kind="stable")[:, : np.count_nonzero(patterns, axis=1).max()]
-    return leds, np.take_along_axis(patterns, leds, 1)
-
-
-def _dimming(brightness: torch.Tensor, pupil: torch.Tensor) -> SubBin:
-    """Sub-bin tables that move nothing, and only scale each LED's field."""
-    rows, columns = (brightness.new_ones(1, *brightness.shape, side) for side in pupil.shape[-2:])
-    return SubBin((rows * brightness.sqrt()[..., None]).to(pupil.dtype), columns.to(pupil.dtype), rows, columns)
+def _own_apertures(windows: Windows, schedule: Schedule, device: torch.device) -> SubBin:
+    """Tables that give each lit LED its own aperture and brightness."""
+    edges = [
+        np.broadcast_to(1 + _RIM_STEEPNESS * (0.5 - axis**2), (len(windows.shifts), axis.shape[1]))[schedule.leds]
+        for axis in windows.pupil_coordinates()
+    ]
+    ramps = np.ones_like(edges[0]) * np.sqrt(schedule.brightness)[..., None], np.ones_like(edges[1])
+    return SubBin(
+        *(torch.tensor(table[None], dtype=torch.complex64, device=device) for table in ramps),
+        *(torch.tensor(table[None], dtype=torch.float32, device=device) for table in edges),
+    )

@@ -175,6 +175,6 @@ def _lenses(
     apertures = windows.apertures(frames.device)
     if zernike_rad is None and not isinstance(defocus_um, torch.Tensor) and defocus_um == 0:
         return apertures.to(frames.dtype.to_complex())
-    rows_na, columns_na = ((axis * microscope.na).to(frames.dtype) for axis in windows.pupil_coordinates(frames.device))
+    rows_na, columns_na = ((axis * microscope.na).to(frames.dtype) for axis in windows.pupil_grid(frames.device))
     phase = wavefront(rows_na, columns_na, microscope, defocus_um, zernike_rad)
     return torch.complex(phase.cos() * apertures, phase.sin() * apertures)

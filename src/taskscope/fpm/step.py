@@ -19,11 +19,11 @@ from taskscope.core.noise import Noise
 from taskscope.core.step import Cost, ImageShape, Step, StepContext
 from taskscope.fpm.instrument import Microscope
 from taskscope.fpm.leds import led_grid
-from taskscope.fpm.projection import recover_spectrum
+from taskscope.fpm.projection import amplitudes_of, centre_outwards, recover_spectrum
 from taskscope.fpm.pupil import ZERNIKE_NAMES
 from taskscope.fpm.simulation import Camera, ideal_frames
 from taskscope.fpm.windows import Windows, to_field, to_spectrum
-from taskscope.kernels.fft import is_fast_size
+from taskscope.kernels.fft import LARGEST_GPU_SIDE, is_fast_size
 
 Shape = tuple[int, int]
 
@@ -114,7 +114,8 @@ class FpmStep(Step):
         if self.method == "raw":
             return to_field(to_spectrum(frames), padded).real.clamp(min=0).sqrt().view_as(samples)
         iterations = self.iterations or (20 if self._overlap() < 0.6 else 10)
-        return to_field(recover_spectrum(frames, microscope, assumed, iterations)[0], padded).view_as(samples)
+        spectrum, _ = recover_spectrum(amplitudes_of(frames), assumed, centre_outwards(microscope.leds), iterations)
+        return to_field(spectrum, padded).view_as(samples)
 
     def _led_count(self) -> int:
         return 1 if self.method == "raw" else self.leds_per_side**2
@@ -172,6 +173,8 @@ class FpmStep(Step):
 
 def _frame_side(bins: float) -> int:
     """The smallest side above `bins` that the kernels are fast at."""
+    if bins < LARGEST_GPU_SIDE:
+        return max(8, 1 << int(bins).bit_length())
     return next(filter(is_fast_size, count(8 * (int(bins) // 8 + 1), 8)))
 
 

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from taskscope.kernels.backend import choose_backend
-from taskscope.kernels.fft import is_fast_size
+from taskscope.kernels.fft import fits_gpu_tile, is_fast_size
 
 UNKNOWN = -1e-20
 TINY = 1e-24
@@ -85,6 +85,10 @@ def sweep(
         from taskscope.fpm import sweep_numba
 
         return sweep_numba.sweep(*arguments)
+    if backend == "triton" and fits_gpu_tile(views.amplitudes.shape[-2:]):
+        from taskscope.fpm import sweep_triton
+
+        return sweep_triton.sweep(*arguments)
     return _sweep_torch(*arguments)
 
 

@@ -1,6 +1,7 @@
 """The window of a centred spectrum that each LED shifts into the pupil. Frequencies here are in bins."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,34 +19,41 @@ class Windows:
     radii: NDArray[np.float64]
     frame_shape: tuple[int, int]
 
-    @property
+    @cached_property
     def on_whole_bins(self) -> bool:
         """Then every window holds the same pupil."""
         return bool((self.shifts == self.shifts.round()).all())
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         reach = self.radii * _RIM
         sides = np.minimum(2 * np.floor(reach) + 1 if self.on_whole_bins else np.floor(2 * reach) + 1, self.frame_shape)
         return int(sides[0]), int(sides[1])
 
-    @property
+    @cached_property
     def corners(self) -> NDArray[np.int64]:
         """The lowest (row, column) frequency of each window: (LED, 2)."""
         return np.ceil(self.shifts - self.radii * _RIM).astype(np.int64)
 
-    def pupil_coordinates(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        """Rows (LED or 1, h, 1) and columns (LED or 1, 1, w) of the windows, in pupil radii from its centre."""
+    @cached_property
+    def bright_field(self) -> NDArray[np.bool_]:
+        """Whether each LED's unscattered light passes the pupil."""
+        return np.less_equal(np.hypot(*(self.shifts / self.radii).T), _RIM)
+
+    def pupil_coordinates(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Rows (LED or 1, h) and columns (LED or 1, w) of the windows, in pupil radii from its centre."""
         first = (self.corners - self.shifts)[: 1 if self.on_whole_bins else None]
-        rows, columns = (
-            torch.from_numpy((first[:, axis, None] + np.arange(side)) / self.radii[axis]).to(device)
-            for axis, side in enumerate(self.shape)
-        )
+        rows, columns = ((first[:, [k]] + np.arange(side)) / self.radii[k] for k, side in enumerate(self.shape))
+        return rows, columns
+
+    def pupil_grid(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """The same as tensors that broadcast to (LED or 1, h, w)."""
+        rows, columns = (torch.from_numpy(axis).to(device) for axis in self.pupil_coordinates())
         return rows[:, :, None], columns[:, None, :]
 
     def apertures(self, device: torch.device) -> torch.Tensor:
         """Boolean, (LED or 1, h, w)."""
-        rows, columns = self.pupil_coordinates(device)
+        rows, columns = self.pupil_grid(device)
         return rows.square() <= _RIM**2 - columns.square()
 
 

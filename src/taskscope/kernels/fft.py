@@ -17,6 +17,7 @@ from taskscope.kernels.jit import routine
 from taskscope.kernels.simd import LANES, Floats, Indices
 
 POINT = 2 * LANES
+LARGEST_GPU_SIDE = 128
 
 
 class Plan(NamedTuple):
@@ -29,6 +30,11 @@ class Plan(NamedTuple):
 def is_fast_size(size: int) -> bool:
     """Whether `size` has no prime factor above 7."""
     return int(np.prod(_radices(size))) == size
+
+
+def fits_gpu_tile(shape: tuple[int, ...]) -> bool:
+    """Whether `fft_triton` covers this shape."""
+    return all(2 <= side <= LARGEST_GPU_SIDE and side.bit_count() == 1 for side in shape)
 
 
 def next_fast_size(size: int) -> int:
