@@ -1,0 +1,101 @@
+"""Which patterns to show, and in what order. Every order starts all lit, and a lower ratio is a start of a higher."""
+
+import math
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from taskscope.core.errors import InputError, unknown_name
+from taskscope.core.noise import Noise
+from taskscope.singlepixel.greedy import greedy_ranks
+from taskscope.singlepixel.hadamard import grid_shape, walsh_rows
+from taskscope.singlepixel.instrument import Patterns, image_shape, pattern_count
+from taskscope.singlepixel.prior import Prior
+
+Order = Literal[
+    "natural",
+    "sequency",
+    "zigzag",
+    "cake-cutting",
+    "tv-ascending",
+    "russian-dolls",
+    "random",
+    "scrambled",
+    "kde",
+    "kde-top",
+    "greedy",
+]
+ORDERS: tuple[str, ...] = get_args(Order)
+LEARNED_ORDERS = ("kde", "kde-top", "greedy")
+RANDOM_ORDERS = ("random", "scrambled", "kde")
+
+
+def patterns(
+    size: int | tuple[int, int], order: str = "zigzag", ratio: float = 1.0, *, prior: Prior | None = None, seed: int = 0
+) -> Patterns:
+    """The first `ratio` x pixels patterns of an order, for images of `size`: a side, or (height, width).
+
+    "kde", "kde-top" and "greedy" need a `prior` from `fit_prior`. `seed` draws "random", "scrambled" and "kde".
+    """
+    shape = image_shape(size)
+    count, grid = pattern_count(shape, ratio), grid_shape(*shape)
+    if order not in ORDERS:
+        raise unknown_name("order", order, ORDERS)
+    generator = Noise(seed, step="patterns").generator(0)
+    u, v = (np.flatnonzero(walsh_rows(side) < used) for side, used in zip(grid, shape, strict=True))
+    if order in LEARNED_ORDERS:
+        keys = _learned_keys(order, prior, grid, generator)[np.ix_(u, v)]
+    elif order in RANDOM_ORDERS:
+        keys = generator.random(shape)
+    else:
+        keys = _fixed_keys(order, u[:, None], v, *grid)
+    rows, columns = np.divmod(_smallest(keys.astype(np.float64).ravel(), count), len(v))
+    scramble = generator.permutation(math.prod(shape)) if order == "scrambled" else None
+    return Patterns(shape, np.stack([u[rows], v[columns]], axis=1), order, scramble)
+
+
+def _smallest(keys: NDArray[np.float64], count: int) -> NDArray[np.int64]:
+    """Entry 0, then the others by rising key and, among equals, by position."""
+    keys[0] = -np.inf
+    chosen = np.flatnonzero(keys <= np.partition(keys, count - 1)[count - 1])
+    return chosen[np.argsort(keys[chosen], kind="stable")[:count]]
+
+
+def _fixed_keys(order: str, u: NDArray[Any], v: NDArray[Any], rows: int, columns: int) -> NDArray[Any]:
+    keys: NDArray[Any]
+    match order:
+        case "natural":  # the row of Sylvester's matrix for all pixels
+            keys = walsh_rows(rows)[u] * columns + walsh_rows(columns)[v]
+        case "sequency":  # sign changes with the rows laid end to end: those within rows, then those between
+            keys = rows * v + np.where(v % 2, rows - 1 - u, u)
+        case "zigzag":
+            keys = (u + v) * 2 * rows + np.where((u + v) % 2, u, -u)
+        case "cake-cutting":  # constant blocks
+            keys = (u + 1) * (v + 1)
+        case "tv-ascending":  # isotropic total variation: edges count 2, but 2 sqrt 2 together where they cross
+            keys = 2 * (u * columns + v * rows) - (4 - 2 * math.sqrt(2)) * (u * v)
+        case _:  # russian-dolls: by resolution; then new in v only, in u only, in both; then by blocks
+            row_level, column_level = np.frexp(u)[1].astype(np.int64), np.frexp(v)[1].astype(np.int64)
+            novelty = (row_level >= column_level) * 1 + (row_level == column_level)
+            keys = (3 * np.maximum(row_level, column_level) + novelty) * (rows * columns + 1) + (u + 1) * (v + 1)
+    return keys
+
+
+def _learned_keys(
+    order: str, prior: Prior | None, grid: tuple[int, int], generator: np.random.Generator
+) -> NDArray[Any]:
+    if not isinstance(prior, Prior):
+        raise InputError(
+            f"The order {order!r} is learned from images, so it needs a prior. Make one with singlepixel.fit_prior "
+            "(or `taskscope single-pixel fit`), and pass it as prior= (or --prior)."
+        )
+    if order == "greedy":
+        return greedy_ranks(prior, grid)
+    # At one pixel pitch, u / side is the frequency, so another size stretches the density.
+    density = torch.nn.functional.interpolate(prior.density[None, None].double(), grid, mode="bilinear")[0, 0].numpy()
+    if order == "kde-top":
+        return -density
+    # Sorting exponential waiting times draws without replacement.
+    return generator.exponential(size=grid) / np.maximum(density, 1e-100)

@@ -1,0 +1,45 @@
+"""The loop that the TV and l1 solvers share: take a few steps, and stop each image once it no longer changes."""
+
+from collections.abc import Callable
+
+import torch
+
+from taskscope.core.cg import Solution
+from taskscope.core.errors import ConvergenceError
+from taskscope.singlepixel.instrument import Patterns
+
+STEPS_PER_CHECK = 8
+
+
+def iterate(
+    advance: Callable[[torch.Tensor, int], tuple[torch.Tensor, torch.Tensor]],
+    active: torch.Tensor,
+    tolerance: float,
+    max_iterations: int,
+) -> Solution:
+    """`advance(active, steps)` moves the active images on. It returns all images, and their last step's rms change."""
+    history = []
+    for done in range(0, max_iterations, STEPS_PER_CHECK):
+        images, change = advance(active, min(STEPS_PER_CHECK, max_iterations - done))
+        history.append(change.detach().clone())
+        active = change > tolerance
+        if not active.any():
+            break
+    if not change.isfinite().all():
+        raise ConvergenceError("The solver met NaN or infinity. Check the readings' scale.")
+    return Solution(images, torch.stack(history), ~active)
+
+
+def noise_to_signal(noise: torch.Tensor, patterns: Patterns) -> torch.Tensor:
+    """The noise over the image's own deviation. The data were scaled to a deviation of 1 with their noise in them."""
+    return noise / (1 - patterns.ratio * noise.square()).clamp(min=0.04).sqrt()
+
+
+def fit_data(padded: torch.Tensor, target: torch.Tensor, trust: torch.Tensor, patterns: Patterns) -> torch.Tensor:
+    """Move the measured coefficients of (N, *grid) images towards `target`, by the share `trust` of each image.
+
+    On the grid the patterns are orthonormal, so this is the data term's exact proximal step. `target` is infinite
+    where nothing was measured.
+    """
+    spectrum = patterns.analyse(padded)
+    return patterns.synthesise(spectrum.lerp(torch.where(target < torch.inf, target, spectrum), trust[:, None]))

@@ -1,0 +1,183 @@
+"""Chambolle-Pock steps on the CPU. An image takes all its steps while it is in the cache."""
+
+import math
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numpy.typing import NDArray
+
+from taskscope.kernels.jit import kernel, routine
+from taskscope.kernels.simd import (
+    LANES,
+    Floats,
+    Indices,
+    load,
+    maximum,
+    primitive,
+    splat,
+    sqrt,
+    store,
+    total,
+    where_less,
+)
+from taskscope.kernels.threads import run_in_parallel
+from taskscope.singlepixel.hadamard_numba import MIN_PIXELS, transform_one
+from taskscope.singlepixel.instrument import Patterns
+
+if TYPE_CHECKING:
+    from taskscope.singlepixel.tv import Problem, State
+
+_PIXELS_PER_THREAD = 1 << 14
+_NO_SHUFFLE = np.zeros(0, np.int64)
+
+
+def covers(patterns: Patterns) -> bool:
+    return patterns.grid[1] >= LANES and math.prod(patterns.grid) >= MIN_PIXELS
+
+
+def advance(state: "State", problem: "Problem", active: torch.Tensor, steps: int) -> None:
+    patterns, target = problem.patterns, problem.target
+    fields = tuple(field.numpy() for field in (state.estimate, state.relaxed, state.down, state.right, state.outside))
+    shuffle = _NO_SHUFFLE if patterns.shuffle is None else patterns.shuffle.numpy()
+    images, inside = active.numpy().nonzero()[0], _inside(patterns.shape[1], patterns.grid[1])
+    data = target.numpy(), problem.trust.numpy(), shuffle
+    sweep = inside, patterns.shape[0], patterns.padded, problem.radius, problem.relaxation
+
+    def work(start: int, stop: int) -> None:
+        scratch = np.empty((1, 1, len(shuffle)), np.float32)  # of the images' type, so that routines compile once
+        _advance(fields, *data, *sweep, images[start:stop], steps, scratch, state.change.numpy())
+
+    run_in_parallel(work, len(images), grain=max(1, _PIXELS_PER_THREAD // target.shape[1]))
+
+
+@lru_cache(16)
+def _inside(width: int, columns: int) -> Floats:
+    """1 for the columns of the image and 0 for the padding, with one more at the end."""
+    return (np.arange(columns + 1) < width).astype(np.float32)
+
+
+@kernel
+def _advance(
+    fields: tuple[Floats, ...],
+    target: Floats,
+    trust: Floats,
+    shuffle: Indices,
+    inside: Floats,
+    height: int,
+    padded: bool,
+    radius: float,
+    relaxation: float,
+    images: Indices,
+    steps: int,
+    scratch: Floats,
+    change: NDArray[Any],
+) -> None:
+    size = target.shape[1]
+    estimate = fields[0]
+    for image in images:
+        start = image * size
+        for _ in range(steps):
+            _sweep(fields, start, inside, height, padded, radius, relaxation)
+            if len(shuffle):
+                pixels = estimate[image].flat
+                for place in range(size):
+                    scratch[0, 0, place] = pixels[shuffle[place]]
+                _fit_data(scratch, 0, target, start, trust[image])
+                for place in range(size):
+                    pixels[shuffle[place]] = scratch[0, 0, place]
+            else:
+                _fit_data(estimate, start, target, start, trust[image])
+        change[image] = math.sqrt(_squared_change(fields, start, inside, height) / (height * inside.sum()))
+
+
+@primitive
+def _shift_in(typing: Any, before: Any, vector: Any) -> Any:
+    """Each lane's left neighbour. Loading it from where it was just stored would stall."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(range(LANES - 1, 2 * LANES - 1)))
+        return builder.shuffle_vector(*values, lanes)
+
+    return vector(before, vector), generate
+
+
+@primitive
+def _shift_out(typing: Any, vector: Any, after: Any) -> Any:
+    """Each lane's right neighbour."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.shuffle_vector(
+            *values, ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(range(1, LANES + 1)))
+        )
+
+    return vector(vector, after), generate
+
+
+@routine
+def _sweep(
+    fields: tuple[Floats, ...], start: int, inside: Floats, height: int, padded: bool, radius: float, relaxation: float
+) -> None:
+    """Update the duals and the relaxed image, and leave the data step's input in `estimate`, all in one pass."""
+    estimate, relaxed, down, right, outside = fields
+    rows, columns = estimate.shape[1:]
+    relax, keep, pull, floor = splat(relaxation), splat(1 - relaxation), splat(relaxation * radius), splat(radius**2)
+    for row in range(height):
+        first = start + row * columns
+        below = columns if row + 1 < height else 0
+        above, has_above = (columns, splat(1.0)) if row else (0, splat(0.0))
+        left = splat(0.0)
+        for at in range(first, first + columns, LANES):
+            new, old = load(estimate, at), load(relaxed, at)
+            following = min(at + LANES, first + columns - LANES)
+            ahead = 2 * new - old
+            beside = _shift_out(ahead, 2 * load(estimate, following) - load(relaxed, following))
+            under = 2 * load(estimate, at + below) - load(relaxed, at + below)
+            within, old_down, old_right = load(inside, at - first), load(down, at), load(right, at)
+            to_down = old_down + (under - ahead) * (0.125 * within)
+            to_right = old_right + (beside - ahead) * (0.125 * load(inside, at - first + 1))
+            shrink = pull / sqrt(maximum(to_down * to_down + to_right * to_right, floor))
+            new_down, new_right = keep * old_down + shrink * to_down, keep * old_right + shrink * to_right
+            moved = keep * old + relax * new
+            result = moved + new_down - has_above * load(down, at - above) + new_right - _shift_in(left, new_right)
+            if padded:
+                held = load(outside, at) + relax * ahead * (1 - within)
+                store(outside, at, held)
+                result -= held
+            store(down, at, new_down)
+            store(right, at, new_right)
+            store(relaxed, at, moved)
+            store(estimate, at, result)
+            left = new_right
+    for at in range(start + height * columns, start + rows * columns, LANES):
+        new, old = load(estimate, at), load(relaxed, at)
+        held, moved = load(outside, at) + relax * (2 * new - old), keep * old + relax * new
+        store(outside, at, held)
+        store(relaxed, at, moved)
+        store(estimate, at, moved - held)
+
+
+@routine
+def _fit_data(values: Floats, at: int, target: Floats, start: int, trust: float) -> None:
+    size = target.shape[1]
+    transform_one(values, at, values, at, size, 1 / math.sqrt(size))
+    for offset in range(0, size, LANES):
+        found, wanted = load(values, at + offset), load(target, start + offset)
+        store(values, at + offset, where_less(wanted, np.inf, found + trust * (wanted - found), found))
+    transform_one(values, at, values, at, size, 1 / math.sqrt(size))
+
+
+@routine
+def _squared_change(fields: tuple[Floats, ...], start: int, inside: Floats, height: int) -> float:
+    estimate, relaxed = fields[:2]
+    rows, columns = estimate.shape[1:]
+    squares = splat(0.0)
+    for row in range(rows):
+        for column in range(0, columns, LANES):
+            at = start + row * columns + column
+            new = load(estimate, at)
+            step, stray = new - load(relaxed, at), new * (1 - load(inside, column) * (row < height))
+            squares += step * step + stray * stray
+    return total(squares)  # type: ignore[no-any-return]
