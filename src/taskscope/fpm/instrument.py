@@ -13,14 +13,17 @@ frame's DFT: 1 / (side x pixel). Pupils are stored centred, with zero frequency 
 frame lies on pixel (0, 0) of the finer grid. A clear sample has amplitude 1 where its bright-field frames read 1.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from taskscope.core.arrays import Array
 from taskscope.core.errors import InputError
-from taskscope.fpm.leds import Leds, require_within
+from taskscope.fpm.leds import Leds, frozen_array, require_within
+
+_LEAST_OVERLAP = 0.15
 
 
 @dataclass(frozen=True)
@@ -61,16 +64,56 @@ class Microscope:
         return self.leds.directions() * self.bins_per_na(frame_shape)
 
 
+def overlap(step_na: float, na: float) -> float:
+    """The share of their area that two pupils, `step_na` apart, have in common."""
+    apart = min(1.0, step_na / (2 * na))
+    return 2 / math.pi * (math.acos(apart) - apart * math.sqrt(1 - apart**2))
+
+
+def require_usable(microscope: Microscope) -> None:
+    """Refuse LEDs that are too far apart to join up, or too close to differ."""
+    leds = microscope.leds
+    directions = leds.directions()
+    if len(directions) == 1:
+        return
+    size = f"The LEDs span {np.ptp(leds.positions_mm, axis=0).max():g} mm at a height of {leds.height_mm:g} mm"
+    if np.ptp(directions, axis=0).max() < 0.1 * microscope.na:
+        raise InputError(
+            f"{size}, so they all light the sample from nearly the same angle. Check the unit of the positions and of "
+            "the height: both should be in millimetres."
+        )
+    inner = directions[np.argsort(np.hypot(*directions.T))[:5]]
+    distances = np.linalg.norm(inner[:, None] - directions, axis=-1)
+    nearest = distances.min(1, where=distances > 0, initial=2.0)
+    shared = overlap(float(np.median(nearest)), microscope.na)
+    if shared < _LEAST_OVERLAP:
+        raise InputError(
+            f"{size}, so at NA {microscope.na:g} neighbouring pupils overlap by {shared:.0%}, and recovery needs about "
+            "35%. Check the unit of the positions and of the height: both should be in millimetres."
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Capture:
-    """Intensity frames (..., frame, H, W), in the order of the microscope's LEDs. Leading axes are a batch."""
+    """Intensity frames (..., frame, H, W), in the order of the microscope's LEDs. Leading axes are a batch.
+
+    A frame becomes (frame - dark) / exposure before it is used. `dark` and `saturation` are in the frames' own units.
+    """
 
     frames: Array
     microscope: Microscope
+    dark: float | Array | None = None
+    """One level, or an (H, W) frame taken with every LED off. Without it, "auto" estimates a level."""
+    exposures: ArrayLike | None = None
+    """One for each frame, in any unit."""
+    saturation: float | None = None
+    """The reading at which the camera clips. Without it, "auto" takes the highest reading for it."""
+    amplitudes: bool = False
+    """Whether the frames, `dark` and `saturation` are square roots of intensities."""
 
     def __post_init__(self) -> None:
         shape, expected = tuple(self.frames.shape), self.microscope.leds.frame_count
-        if len(shape) < 3:
+        if len(shape) < 3 or 0 in shape:
             raise InputError(f"The frames have the shape {shape}, but it should be (..., {expected}, H, W).")
         if shape[-3] != expected:
             source = "LEDs" if self.microscope.leds.patterns is None else "LED patterns"
@@ -79,6 +122,18 @@ class Capture:
                 f"There are {shape[-3]} frames but {expected} {source}. Give one for each frame, in the order in "
                 f"which the frames were taken, and leave out any dark frames.{hint}"
             )
+        if np.ndim(self.dark) and tuple(np.shape(self.dark)) != shape[-2:]:  # type: ignore[arg-type]
+            raise InputError(
+                f"The dark frame has the shape {tuple(np.shape(self.dark))}, but the frames are {shape[-2]} x "  # type: ignore[arg-type]
+                f"{shape[-1]} px. Give one level, or one frame of that size."
+            )
+        if self.exposures is not None:
+            exposures = frozen_array(self.exposures, "the exposures")
+            if exposures.shape != (expected,) or exposures.min() <= 0:
+                raise InputError(
+                    f"There are {exposures.size} exposures for {expected} frames, and the shortest is "
+                    f"{exposures.min(initial=np.inf):g}. Give one for each frame, all above 0."
+                )
 
     @property
     def frame_shape(self) -> tuple[int, int]:

@@ -22,7 +22,7 @@ def require_within(name: str, value: float, low: float, high: float, unit: str =
         raise InputError(f"{name} is {value:g}, but it should be between {low:g} and {high:g}. {remedy}")
 
 
-def _frozen(values: ArrayLike, name: str) -> NDArray[np.float64]:
+def frozen_array(values: ArrayLike, name: str) -> NDArray[np.float64]:
     tensor = as_tensor(values, name)
     require_finite(tensor, name)
     array = tensor.numpy(force=True).astype(np.float64)
@@ -43,14 +43,14 @@ class Leds:
     patterns: NDArray[np.float64] | None
 
     def __init__(self, positions_mm: ArrayLike, height_mm: float, patterns: ArrayLike | None = None) -> None:
-        positions = _frozen(positions_mm, "the LED positions")
+        positions = frozen_array(positions_mm, "the LED positions")
         if positions.ndim != 2 or positions.shape[1] != 2 or not 1 <= len(positions) <= MAX_LEDS:
             raise InputError(
                 f"positions_mm has the shape {positions.shape}. Give one (row, column) pair for each LED, as an "
                 f"array of shape (LED, 2), with at most {MAX_LEDS:,} LEDs."
             )
         require_within("height_mm", height_mm, 2, 5000, "millimetres")
-        lit = None if patterns is None else _frozen(patterns, "the LED patterns")
+        lit = None if patterns is None else frozen_array(patterns, "the LED patterns")
         if lit is not None and (lit.shape[1:] != (len(positions),) or lit.min() < 0 or not lit.any(1).all()):
             raise InputError(
                 f"patterns has the shape {lit.shape}. It should be (frame, {len(positions)}): each LED's brightness "
@@ -73,6 +73,19 @@ class Leds:
     @property
     def frame_count(self) -> int:
         return len(self if self.patterns is None else self.patterns)
+
+    def lit(self) -> tuple[NDArray[Any], NDArray[np.float64]]:
+        """The LEDs of each frame and their brightness, both (frame, lit LED). Dark LEDs fill the shorter rows."""
+        if self.patterns is None:
+            return np.arange(len(self))[:, None], np.ones((len(self), 1))
+        index = np.argsort(-self.patterns, kind="stable")[:, : np.count_nonzero(self.patterns, axis=1).max()]
+        return index, np.take_along_axis(self.patterns, index, 1)
+
+    def centre_outwards(self) -> NDArray[Any]:
+        """The frames, ordered by the distance from the axis of their innermost LED."""
+        index, brightness = self.lit()
+        distances = np.where(brightness > 0, np.hypot(*self.positions_mm.T)[index], np.inf).min(1)
+        return np.argsort(distances.round(9), kind="stable")
 
     def directions(self, seen_from_mm: ArrayLike = (0.0, 0.0)) -> NDArray[np.float64]:
         """Direction cosines c = p / sqrt(|p|^2 + height^2), (..., LED, 2), from points (..., 2) of the sample."""

@@ -6,7 +6,42 @@ import numpy as np
 import torch
 
 from taskscope.core.arrays import Array
+from taskscope.core.errors import InputError
 from taskscope.fpm.instrument import Microscope
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """What "auto" found in one capture, or was told. The optics are those at the middle of the field."""
+
+    orientation: int
+    """The flip or transpose that the LED table needed: see `Leds.oriented`."""
+    shift_mm: tuple[float, float]
+    rotation_deg: float
+    height_mm: float
+    na: float
+    parallax: float
+    """How far the array seems to move per unit of distance across the field. 0 is plane waves."""
+    defocus_um: float
+    defocus_range_um: tuple[float, float]
+    """The least and the most among the tiles."""
+    zernike_rad: dict[str, float]
+    """The pupil's phase beyond defocus, as the RMS of each mode."""
+    dark_level: float
+    """In the frames' own units, beyond any that was given."""
+    stray_light: float
+    """The most that any dark-field frame has, as a share of the bright-field level."""
+    saturated_share: float
+    distrusted_frames: tuple[int, ...]
+    """Vignetted or faulty frames, counted from 1, which had under half the usual weight."""
+    gains: tuple[float, ...]
+    """Each frame's brightness, relative to the bright-field frames'."""
+    explained: float
+    """The share of the detail in the frames that their neighbours in the spectrum predict."""
+    tile_px: int
+    tiles: int
+    notes: tuple[str, ...] = ()
+    """What had to be corrected, and what is in doubt, in words."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,8 +56,16 @@ class Reconstruction:
     """(..., pass): the residual of each pass, sum (|predicted| - measured amplitude)^2 / sum measured intensity."""
     converged: bool
     microscope: Microscope
-    """The set-up that was used, with any corrections."""
+    """The set-up that was used, with the corrections of a single capture. For a batch, it is the stated one."""
     upsample: int
+    batch_estimates: tuple[Estimates, ...] = ()
+    """From "auto": one for each capture of the flattened batch."""
+
+    @property
+    def estimates(self) -> Estimates:
+        if len(self.batch_estimates) != 1:
+            raise InputError("Only method 'auto' makes estimates. For a batch of captures, read batch_estimates.")
+        return self.batch_estimates[0]
 
     @property
     def amplitude(self) -> Array:

@@ -1,0 +1,86 @@
+"""What the frames tell before any solve: how bright the light is, the dark level, the noise, and what stray light adds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from taskscope.core.errors import InputError
+from taskscope.fpm.instrument import Microscope
+from taskscope.fpm.readings import Readings, relative_exposures
+
+# Between these shares of the bright-field level, a frame is taken to be partly lit by unscattered light.
+_DARK_FIELD, _BRIGHT_FIELD = 0.08, 0.85
+_DARKEST_FRAMES = 6
+_SAMPLES = 1 << 16
+LOW_TAIL = 0.02
+"""The quantile that stands for a frame's lowest values. A scattered field has zeros, so there it shows the floor."""
+_LOW_TAIL_SIGMAS, _LOWEST_TAIL, _LOWEST_TAIL_SIGMAS = 2.054, 0.001, 3.09
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """Intensities, in the units of `readings.intensities`. Tensors are (frame,)."""
+
+    bright: float
+    """What one bright-field LED gives, on average over the field."""
+    dark: torch.Tensor
+    noise: torch.Tensor
+    """The standard deviation of a pixel that no light reaches."""
+    low_tail: torch.Tensor
+    """The `LOW_TAIL` quantile of such pixels."""
+
+
+def bright_field_weights(microscope: Microscope) -> np.ndarray:
+    """(frame,): how many LEDs at full brightness shine straight into the objective."""
+    lit, brightness = microscope.leds.lit()
+    inside = np.hypot(*microscope.leds.directions().T) <= microscope.na
+    return np.asarray((inside[lit] * brightness).sum(1) / brightness.max())
+
+
+def bright_level(means: torch.Tensor, microscope: Microscope) -> torch.Tensor:
+    """(...,): the mean intensity that one bright-field LED gives, from the frames' means (..., frame)."""
+    weights = bright_field_weights(microscope)
+    if microscope.leds.patterns is not None and weights.any():
+        return means.sum(-1) / weights.sum()
+    # The brightest frames, whichever they are, so that a wrong LED table can still be judged.
+    return means.topk(max(1, round(0.7 * np.count_nonzero(weights))), dim=-1).values.quantile(0.5, dim=-1)
+
+
+def unscattered_share(means: torch.Tensor, microscope: Microscope) -> torch.Tensor:
+    """(..., frame): how much of the unscattered field each frame shows, from 0 (dark field) to 1 (bright field)."""
+    relative = means / bright_level(means, microscope)[..., None].clamp(min=1e-30)
+    return ((relative - _DARK_FIELD) / (_BRIGHT_FIELD - _DARK_FIELD)).clamp(0, 1).sqrt()
+
+
+def measure_levels(readings: Readings, estimate_dark: bool) -> Levels:
+    capture = readings.capture
+    exposures = readings.means.new_tensor(relative_exposures(capture))
+    # The dark level and the noise are the camera's, so they are the same in every frame before its exposure counts.
+    darkest = (readings.means * exposures).argsort()[:_DARKEST_FRAMES].tolist()
+    frames = readings.whole_frames(darkest) * exposures[darkest, None, None]
+    dark, noise, low_tail = torch.stack([_floor(frame) for frame in frames]).median(0).values
+    has_dark_field = (bright_field_weights(capture.microscope) == 0).sum() > len(darkest) // 2
+    if not has_dark_field:
+        dark, noise = torch.zeros_like(dark), torch.zeros_like(noise)
+    dark = dark * estimate_dark / exposures
+    bright = float(bright_level(readings.means - dark, capture.microscope))
+    if not bright > 1e-6 * float(readings.means.abs().max()):
+        raise InputError("The frames hold no light above their dark level. Check the exposure and the dark frame.")
+    return Levels(bright, dark, noise / exposures, low_tail / exposures)
+
+
+def _floor(frame: torch.Tensor) -> torch.Tensor:
+    """The dark level, noise and low tail of a frame with little light in it."""
+    darkest_block = torch.nn.functional.avg_pool2d(frame[None], min(12, *frame.shape)).flatten().quantile(0.05)
+    values = frame.flatten()[:: 1 + 2 * (frame.numel() // _SAMPLES // 2)]
+    lowest, low = values.quantile(values.new_tensor([_LOWEST_TAIL, LOW_TAIL]))
+    spread = ((values - darkest_block).clamp(max=0).square().sum() / (values < darkest_block).sum().clamp(min=1)).sqrt()
+    # Speckle fills a block but reaches down to zero, while noise has a tail that points back at its mean. Rounded or
+    # clipped readings hide that tail.
+    if (values <= low).float().mean() > 1.2 * LOW_TAIL or (values == low).sum() > 2:
+        return torch.stack([darkest_block, spread, low])
+    sigma = (low - lowest) / (_LOWEST_TAIL_SIGMAS - _LOW_TAIL_SIGMAS)
+    return torch.stack(
+        [torch.minimum(darkest_block, low + _LOW_TAIL_SIGMAS * sigma), torch.minimum(spread, sigma), low]
+    )

@@ -1,0 +1,29 @@
+"""Bring a pupil that was measured on a frame's frequency grid onto a grid that suits any tile."""
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from taskscope.core.arrays import Array, as_tensor, require_finite
+from taskscope.core.errors import InputError
+from taskscope.fpm.instrument import Capture
+
+_SAMPLES = 129
+
+
+def spanning_aperture(pupil: Array, capture: Capture) -> torch.Tensor:
+    """(n, n) samples from -NA to NA along each axis, with the values at the rim carried on beyond it."""
+    values, microscope = as_tensor(pupil, "pupil"), capture.microscope
+    require_finite(values, "pupil")
+    array = values.numpy(force=True).astype(np.complex64)
+    if array.shape != capture.frame_shape or not array[array.shape[0] // 2, array.shape[1] // 2]:
+        raise InputError(
+            f"The pupil has the shape {array.shape}. It should be complex, on the frequency grid of a frame "
+            f"{capture.frame_shape}, and centred, so that it is not zero in the middle: use numpy.fft.fftshift."
+        )
+    outside = abs(array) < 0.05 * abs(array).max()
+    filled = array[tuple(ndimage.distance_transform_edt(outside, return_distances=False, return_indices=True))]
+    radii = microscope.na * microscope.bins_per_na(capture.frame_shape)
+    axes = [size // 2 + radius * np.linspace(-1, 1, _SAMPLES) for size, radius in zip(array.shape, radii, strict=True)]
+    resampled = ndimage.map_coordinates(filled, np.meshgrid(*axes, indexing="ij"), mode="nearest")
+    return torch.from_numpy(resampled / np.median(abs(array[~outside])))

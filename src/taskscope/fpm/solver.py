@@ -1,0 +1,165 @@
+"""Solve a batch of tiles: passes over the LEDs, and between them corrections to pupil, gains, stray light and trust."""
+
+from dataclasses import dataclass
+
+import torch
+
+from taskscope.fpm.optics import Optics
+from taskscope.fpm.sweep import Sums, Views, sweep
+from taskscope.fpm.tiles import Tiles
+from taskscope.fpm.windows import resize_spectrum, to_field, to_spectrum
+
+_SETTLING_PASSES = 2
+_STALLED = 0.03
+_LAST_STEP = 0.1
+_TRUSTED_RESIDUAL = 3.0
+_PUPIL_BLUR = 0.07
+_PUPIL_MOMENTUM = 0.5
+_LARGEST_TRANSMISSION = 1.3
+_LARGEST_GAIN = 30.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a solve may change, and for how long."""
+
+    passes: int
+    stop_early: bool = False
+    step: float | None = None
+    """None starts at 1, and halves whenever the residual stalls."""
+    pupil: bool = False
+    gains: bool = False
+    stray_light: bool = False
+
+
+class Solver:
+    """The state of a batch of tiles, or of trial optics for one tile. Each entry goes its own way."""
+
+    def __init__(self, tiles: Tiles, optics: Optics, order: torch.Tensor, gains: torch.Tensor | None = None) -> None:
+        """Only the frames in `order` count. `gains` (frame,) is each frame's brightness, as a factor on intensity."""
+        self.tiles, self.optics, self.order = tiles, optics, order
+        self._views = Views(tiles.amplitudes, optics.corners, order, optics.sub_bin)
+        start = to_spectrum(tiles.start * optics.illumination(tiles.side))
+        self.spectrum = resize_spectrum(start, (optics.spectrum_side,) * 2).contiguous()
+        self.pupil = optics.pupil
+        ones = tiles.means.new_ones(len(self.pupil), tiles.means.shape[1])
+        self.gains = ones if gains is None else ones * gains
+        self.backgrounds = ones * tiles.offsets
+        self.trust = ones
+        self.errors = ones
+        """(batch, frame): the mean squared amplitude error in the last pass."""
+        self.steps = ones[:, 0]
+        self._residuals: list[torch.Tensor] = []
+        self._passes = torch.zeros_like(self.steps, dtype=torch.int64)
+        self._pupil_velocity = torch.zeros_like(self.pupil)
+        self._bright = (tiles.unscattered == tiles.unscattered.amax(1, keepdim=True))[:, order].expand(len(ones), -1)
+
+    @property
+    def score(self) -> torch.Tensor:
+        """(batch,): the mean log error of the frames, so that dark ones count fully and no bad one can take over."""
+        return (self.errors / self.tiles.means.clamp(min=1e-20) + 1e-7)[:, self.order].log().mean(1)
+
+    @property
+    def explained(self) -> torch.Tensor:
+        """(batch, frame): the share of each frame's variance that the other frames predicted."""
+        return (1 - self.errors / self.tiles.variances.clamp(min=1e-20)).clamp(0, 1)
+
+    @property
+    def converged(self) -> torch.Tensor:
+        return self.steps < _LAST_STEP
+
+    def run(self, plan: Plan) -> "Solver":
+        previous = torch.full_like(self.steps, torch.inf)
+        for index in range(plan.passes):
+            active = ~self.converged if plan.stop_early else torch.ones_like(self.converged)
+            if not active.any():
+                break
+            settled = index >= _SETTLING_PASSES
+            steps = self.steps.clamp(min=_LAST_STEP / 2) if plan.step is None else plan.step
+            sums = self._sweep(active * steps, active, pupil_sums=settled and plan.pupil)
+            if settled:
+                self._correct(sums, plan, active * steps)
+            score = self.score
+            self.steps = torch.where(settled & active & (score > previous - _STALLED), self.steps / 2, self.steps)
+            previous = score
+        return self
+
+    def histories(self) -> list[torch.Tensor]:
+        """Each entry's residual in each of its passes."""
+        residuals = torch.stack(self._residuals, 1).cpu()
+        return [row[:count] for row, count in zip(residuals, self._passes.tolist(), strict=True)]
+
+    def fields(self, upsample: int) -> torch.Tensor:
+        """(batch, side x upsample, side x upsample): the objects."""
+        side = self.tiles.side * upsample
+        field = to_field(self.spectrum, (side, side))
+        return field.mul_(self.optics.illumination(side).conj()) if self.optics.curvature.any() else field
+
+    def _sweep(self, steps: torch.Tensor, active: torch.Tensor, pupil_sums: bool) -> Sums:
+        # The sweep scales the measurement, not the model.
+        scales, backgrounds = self.gains.rsqrt(), self.backgrounds / self.gains
+        steps = steps[:, None] * self.trust
+        sums = sweep(self.spectrum, self.pupil, self._views, steps, scales, backgrounds, pupil_sums=pupil_sums)
+        self.errors = torch.where(active[:, None], sums.frames[..., 0] * self.gains / self.tiles.pixels, self.errors)
+        visited = self.errors[:, self.order]
+        self._passes += active
+        self._residuals.append(visited.sum(1) / self.tiles.means[:, self.order].sum(1).clamp(min=1e-20))
+        # No sound frame errs by much more than a good bright-field one. Vignetted and broken ones do.
+        usual = visited.masked_fill(~self._bright, torch.nan).nanquantile(0.3, dim=1, keepdim=True)
+        self.trust = ((_TRUSTED_RESIDUAL * usual + 1e-12) / (self.errors + 1e-12)).clamp(max=1)
+        return sums
+
+    def _correct(self, sums: Sums, plan: Plan, steps: torch.Tensor) -> None:
+        """One damped Gauss-Newton step on each unknown of the model intensity = gain x |field|^2 + background."""
+        if sums.pupil_change is not None and sums.pupil_weight is not None:
+            self._correct_pupil(sums.pupil_change, sums.pupil_weight, steps.sqrt())
+        tiles = self.tiles
+        by_predicted, over_predicted = (
+            sums.frames[..., 1] * self.gains / tiles.pixels,
+            sums.frames[..., 2] / tiles.pixels,
+        )
+        # A frame that the object doesn't yet explain would push its own gain to zero, and turn its signal into a floor.
+        confidence = self.explained.square() * (steps > 0)[:, None]
+        if plan.gains:
+            signal = (tiles.means - self.backgrounds).clamp(min=1e-20)
+            change = (
+                2
+                * (by_predicted - self.backgrounds * over_predicted)
+                / (signal**2 / tiles.means.clamp(min=1e-20) + 4 * self.errors + 1e-20)
+            )
+            gains = (
+                self.gains
+                * (
+                    change.clamp(-0.7, 0.7)
+                    * torch.maximum(confidence, (tiles.unscattered == 1) * self.trust * (steps > 0)[:, None])
+                ).exp()
+            )
+            scale = ((gains[:, self.order].log() * self._bright).sum(1) / self._bright.sum(1).clamp(min=1)).exp()
+            self.gains = (gains / scale[:, None]).clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN)
+            self.spectrum *= scale.sqrt()[:, None, None]
+        if plan.stray_light:
+            change = confidence * (tiles.unscattered == 0) * over_predicted / tiles.inverse_means
+            self.backgrounds = torch.minimum(self.backgrounds + change, tiles.means).clamp(min=0)
+
+    def _correct_pupil(self, change: torch.Tensor, weight: torch.Tensor, steps: torch.Tensor) -> None:
+        """Apply a smoothed least-squares correction. A rough pupil would fit noise, and print the LED grid as stripes."""
+        aperture, coordinates = self.optics.aperture, self.optics.coordinates
+        # Where an LED's unscattered light falls, the weight is huge, but shows only that LED's gain.
+        cap = 3 * weight.masked_fill(~aperture, torch.nan).flatten(1)[:, ::3].nanmedian(1).values[:, None, None] + 1e-30
+        capped = torch.minimum(weight / cap, 10 * cap / weight).clamp(max=1)
+        relative = change * self.pupil.conj() * (capped / (weight + 1e-30))
+        blur = torch.exp(
+            -0.5 * ((coordinates[:, :, None] - coordinates[:, None, :]) / _PUPIL_BLUR).square().clamp(max=60)
+        )
+        blur = (blur / blur.sum(2).amax(1)[:, None, None])[:, None]
+        real, imaginary, total = (blur @ torch.stack([relative.real, relative.imag, capped], 1) @ blur).unbind(1)
+        correction = torch.complex(real, imaginary) / (total + 0.01)
+        # A constant or a tilt in the pupil only scales or moves the object.
+        for mode in (torch.ones_like(coordinates)[:, None], coordinates[:, None], coordinates[:, :, None]):
+            inside = mode * aperture
+            correction = correction - mode * (correction * inside).sum((1, 2), keepdim=True) / inside.square().sum(
+                (1, 2), keepdim=True
+            )
+        self._pupil_velocity = _PUPIL_MOMENTUM * self._pupil_velocity + correction
+        pupil = self.pupil * (steps[:, None, None] * self._pupil_velocity).exp()
+        self.pupil = pupil / (pupil.abs() / _LARGEST_TRANSMISSION).clamp(min=1)

@@ -1,0 +1,128 @@
+"""Square tiles cut from the frames, ready for a solver."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import torch
+
+from taskscope.fpm.levels import LOW_TAIL, Levels, bright_field_weights, unscattered_share
+from taskscope.fpm.readings import Readings, intensities
+from taskscope.fpm.sweep import UNKNOWN
+
+_SAMPLES_PER_SIDE = 32
+_SMALLEST_OFFSET = 1e-9
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """Intensities are in units of the bright-field level. Tensors are (tile, frame), unless stated."""
+
+    amplitudes: torch.Tensor
+    """(tile, frame, side, side): sqrt(intensity - floor + offset), marked where saturated or unknown (see `sweep`)."""
+    start: torch.Tensor
+    """(tile, side, side): the amplitude of the mean bright-field frame."""
+    pixels: torch.Tensor
+    """(tile, 1): how many pixels of a frame are known."""
+    unscattered: torch.Tensor
+    floors: torch.Tensor
+    """The stray light that was taken off, beyond the dark level."""
+    offsets: torch.Tensor
+    """About the noise. It stays in the data and in the model, so that the square root doesn't blow noise up."""
+    means: torch.Tensor
+    """The mean of amplitudes^2."""
+    variances: torch.Tensor
+    """The variance of the amplitudes: what there is to explain."""
+    inverse_means: torch.Tensor
+    """The mean of 1 / amplitudes^2."""
+    saturated: torch.Tensor
+    """(tile,): the share of saturated pixels."""
+
+    @property
+    def side(self) -> int:
+        return self.amplitudes.shape[-1]
+
+    def __len__(self) -> int:
+        return len(self.amplitudes)
+
+    def __getitem__(self, part: slice) -> "Tiles":
+        return Tiles(*(getattr(self, field.name)[part] for field in fields(self)))
+
+
+@dataclass(frozen=True, eq=False)
+class TileCutter:
+    readings: Readings
+    levels: Levels
+    stray_light: bool
+    periodic: bool
+    """Whether the frames repeat beyond their edges, as simulated ones do."""
+
+    def band(self, top: int, side: int) -> torch.Tensor:
+        """The stored rows of all tiles that start at this row."""
+        return self.readings.band(self._pixels(0, top, side, 0)[0])
+
+    def cut(self, band: torch.Tensor, top: int, lefts: Sequence[int], border: int) -> Tiles:
+        """Tiles side by side in `band`, which may reach beyond the frames.
+
+        A `border` along each edge is left unknown, as it shows what lies outside the tile.
+        """
+        count, side = band.shape[:2]
+        amplitudes = torch.empty(len(lefts), count, side, side, device=band.device)
+        facts = [self._fill(out, band, top, left, border) for left, out in zip(lefts, amplitudes, strict=True)]
+        return Tiles(amplitudes, *(torch.stack(fact) for fact in zip(*facts, strict=True)))
+
+    def cut_one(self, corner: tuple[int, int], side: int, border: int) -> Tiles:
+        return self.cut(self.band(corner[0], side), corner[0], [corner[1]], border)
+
+    def _pixels(self, axis: int, first: int, side: int, border: int) -> tuple[torch.Tensor, slice]:
+        """Which row or column of the frames each of a tile's shows, and the part of the tile that is known."""
+        size = self.readings.capture.frame_shape[axis]
+        index = torch.arange(first, first + side)
+        if self.periodic:
+            border *= side != size
+            return index % size, slice(border, side - border)
+        return index.clamp(0, size - 1), slice(max(border, -first), min(side - border, size - first))
+
+    def _fill(self, out: torch.Tensor, band: torch.Tensor, top: int, left: int, border: int) -> list[torch.Tensor]:
+        """Write one tile's amplitudes to `out`, and return the rest of its `Tiles` fields."""
+        capture, levels, side = self.readings.capture, self.levels, out.shape[-1]
+        rows, known_rows = self._pixels(0, top, side, border)
+        columns, known_columns = self._pixels(1, left, side, border)
+        runs = columns.tensor_split((columns.diff() != 1).nonzero()[:, 0] + 1)
+        raw = torch.cat([band[..., int(run[0]) : int(run[-1]) + 1] for run in runs], -1)
+        values = intensities(capture, raw, (rows[:, None], columns))
+        stride = max(1, side // _SAMPLES_PER_SIDE) | 1
+        sample = values[:, known_rows, known_columns][:, ::stride, ::stride].flatten(1)
+        means = sample.mean(1) - levels.dark
+        unscattered = unscattered_share(means, capture.microscope)
+        low_tail = sample.kthvalue(max(1, round(LOW_TAIL * sample.shape[1])), 1).values
+        floors = (low_tail - levels.low_tail - levels.noise).clamp(min=0) * (unscattered == 0) * self.stray_light
+        offsets = (levels.noise / levels.bright).clamp(min=_SMALLEST_OFFSET)
+        shifts = (offsets - (levels.dark + floors) / levels.bright)[:, None]
+
+        torch.add(shifts[..., None], values, alpha=1 / levels.bright, out=out).clamp_(min=0)
+        start = self._start(out, unscattered)
+        out.sqrt_()
+        saturated = self._mark_saturated(out, raw)
+        out[:, : known_rows.start] = out[:, known_rows.stop :] = UNKNOWN
+        out[..., : known_columns.start] = out[..., known_columns.stop :] = UNKNOWN
+
+        sample = (sample / levels.bright + shifts).clamp(min=0)
+        pixels = out.new_tensor([(known_rows.stop - known_rows.start) * (known_columns.stop - known_columns.start)])
+        inverse_means = (1 / torch.maximum(sample, offsets[:, None])).mean(1)
+        variances = sample.sqrt().var(1)
+        floors = floors / levels.bright
+        return [start, pixels, unscattered, floors, offsets, sample.mean(1), variances, inverse_means, saturated]
+
+    def _start(self, frames: torch.Tensor, unscattered: torch.Tensor) -> torch.Tensor:
+        microscope = self.readings.capture.microscope
+        if microscope.leds.patterns is not None:
+            return (frames.sum(0) / max(1.0, bright_field_weights(microscope).sum())).sqrt()
+        return frames[unscattered == unscattered.max()].mean(0).sqrt()
+
+    def _mark_saturated(self, amplitudes: torch.Tensor, raw: torch.Tensor) -> torch.Tensor:
+        # PyTorch can't compare unsigned 16-bit integers.
+        raw = raw.to(torch.float32)
+        frames = (raw.amax((1, 2)) >= self.readings.saturation).nonzero()[:, 0]
+        saturated = raw[frames] >= self.readings.saturation
+        amplitudes[frames] *= 1 - 2 * saturated
+        return saturated.sum() / raw.numel()
