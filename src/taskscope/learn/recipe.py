@@ -1,0 +1,120 @@
+"""Which classifier, and how to train it: the `[classifier]` table of a study."""
+
+import math
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+from torch import nn
+
+from taskscope.core.errors import InputError
+from taskscope.core.settings import Settings
+from taskscope.learn.networks import NETWORKS
+from taskscope.learn.training import Optimizer, Schedule, Training
+
+Mode = Literal["scratch", "fine-tune", "frozen", "as-is"]
+
+_LEAST_DEFAULT_STEPS = 300
+_MOST_EXAMPLES_SEEN = 500_000_000
+
+
+class Recipe(Settings):
+    """`model` is a network of this package, a timm name, "squeezenet", "googlenet", an ONNX file or a module.
+
+    A module or an ONNX file is tested as it is. Settings left out get defaults that suit the model and the mode.
+    """
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    model: str | nn.Module = "small-cnn"
+    mode: Mode | None = None
+    weights: Path | None = None
+    classes: tuple[str, ...] | None = None
+    normalize: Literal["none", "imagenet"] | None = None
+    input_size: int | None = Field(None, ge=8, le=4096)
+    epochs: float | None = Field(None, gt=0)
+    batch_size: int | None = Field(None, ge=2)
+    learning_rate: float | None = Field(None, gt=0)
+    optimizer: Optimizer = "adamw"
+    schedule: Schedule = "cosine"
+    weight_decay: float | None = Field(None, ge=0)
+    loss: Literal["cross-entropy", "mse"] = "cross-entropy"
+    flip: bool = False
+    shift: float = Field(0.0, ge=0, le=0.5)
+    rotate_degrees: float = Field(0.0, ge=0, le=180)
+    zoom: float = Field(0.0, ge=0, lt=1)
+    colour: float = Field(0.0, ge=0, lt=1)
+
+    @field_validator("model")
+    @classmethod
+    def _names_are_lower_case(cls, model: str | nn.Module) -> str | nn.Module:
+        return model.lower() if isinstance(model, str) and not model.lower().endswith(".onnx") else model
+
+    @model_validator(mode="after")
+    def _mode_suits_model(self) -> Self:
+        if self.is_foreign and self.use != "as-is":
+            raise InputError(
+                f"mode is {self.mode!r}, but a module or an ONNX file is only tested as it is: remove mode."
+            )
+        if self.model in NETWORKS and (self.use != "scratch" or self.weights):
+            raise InputError(f"{self.model} has no pretrained weights. Train it from scratch, or name a timm model.")
+        if self.use == "scratch" and self.weights:
+            raise InputError('weights are given, but mode is "scratch". Use "fine-tune", "frozen" or "as-is".')
+        if self.use == "as-is" and not self.is_foreign and not self.weights:
+            raise InputError('mode "as-is" tests your own trained model: set weights to its safetensors file.')
+        if self.use == "frozen" and self.augments:
+            raise InputError(
+                "A frozen backbone reads each picture once. Use an augment step in the conditions instead."
+            )
+        return self
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether the model is a black box that gives class scores."""
+        return isinstance(self.model, nn.Module) or self.model.lower().endswith(".onnx")
+
+    @property
+    def use(self) -> Mode:
+        """The mode. Unless given: a user's own model as it is, a timm name with a tag fine-tuned, else from scratch."""
+        if self.mode is not None:
+            return self.mode
+        return "as-is" if self.is_foreign or self.weights else "fine-tune" if "." in self.name else "scratch"
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.model, nn.Module):
+            return type(self.model).__name__
+        return Path(self.model).name if self.is_foreign else self.model
+
+    @property
+    def is_shallow(self) -> bool:
+        return self.model in NETWORKS and self.model != "cifar-resnet"
+
+    @property
+    def augments(self) -> bool:
+        return any((self.flip, self.shift, self.rotate_degrees, self.zoom, self.colour))
+
+    def training(self, examples: int, seed: int, *, bfloat16: bool = False) -> Training:
+        """The optimisation for this many training examples."""
+        default_batch = 64 if self.model in NETWORKS and examples >= 1000 else 32
+        batch_size = min(self.batch_size or default_batch, examples)
+        epochs = self.epochs or (8 if self.is_shallow or self.use == "fine-tune" else 30)
+        if epochs * examples > _MOST_EXAMPLES_SEEN:
+            raise InputError(
+                f"{epochs:g} epochs of {examples:,} images pass the limit of {_MOST_EXAMPLES_SEEN:,} in all."
+            )
+        steps = math.ceil(epochs * examples / batch_size)
+        if self.epochs is None and self.use != "fine-tune":
+            steps = max(steps, _LEAST_DEFAULT_STEPS)
+        adam_rate = {"fine-tune": 1e-3, "frozen": 3e-3}.get(self.use, 4e-3 if self.model in NETWORKS else 2e-3)
+        default_decay = 0.05 if self.optimizer == "adamw" else 0.0
+        return Training(
+            steps=steps,
+            batch_size=batch_size,
+            learning_rate=self.learning_rate or adam_rate * (10 if self.optimizer == "sgd" else 1),
+            optimizer=self.optimizer,
+            schedule=self.schedule,
+            weight_decay=default_decay if self.weight_decay is None else self.weight_decay,
+            seed=seed,
+            bfloat16=bfloat16,
+        )
