@@ -1,0 +1,23 @@
+"""`taskscope demo`: the Fourier ptychography study on the bundled images."""
+
+from pathlib import Path
+
+from taskscope.cli import study
+from taskscope.cli.options import Device, Force, Json, Out, new_app
+
+app = new_app()
+
+_STUDY = Path(__file__).parent.parent / "study" / "demo.toml"
+
+
+@app.command()
+def demo(
+    out: Out = Path("runs/demo"),
+    store: study.Store = None,
+    workers: study.Workers = None,
+    device: Device = "auto",
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Find which numerical aperture Fashion-MNIST needs, with and without Fourier ptychography."""
+    study.run(_STUDY, out, store, workers, None, device, force, as_json)

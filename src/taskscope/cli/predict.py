@@ -1,0 +1,26 @@
+"""`taskscope predict`: the regression of accuracy on PSNR and SSIM, for a table from any source."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from taskscope.cli.options import Json, new_app
+from taskscope.cli.output import print_summary
+
+app = new_app()
+
+
+@app.command(no_args_is_help=True)
+def predict(
+    table: Annotated[Path, typer.Argument(metavar="TABLE.csv", help="Columns of PSNR, SSIM and accuracy.")],
+    as_json: Json = False,
+) -> None:
+    """Fit accuracy = a + b PSNR + c SSIM, and predict the rows whose accuracy is empty."""
+    from taskscope.report.text import regression_text
+    from taskscope.study.accuracy_table import regress_table
+
+    summary = regress_table(table)
+    print_summary(summary if as_json else {"notes": summary["notes"]}, as_json=as_json)
+    if not as_json:
+        print(regression_text(summary))

@@ -1,0 +1,96 @@
+"""`taskscope study`: write, plan and run a study, and rebuild its report."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from taskscope.cli.options import Device, Force, Json, Out, new_app
+from taskscope.cli.output import print_notes, print_summary
+
+app = new_app("Find the cheapest set-up that a classifier can read.")
+
+StudyFile = Annotated[Path, typer.Argument(metavar="STUDY.toml", help="The study file.")]
+Store = Annotated[
+    Path | None, typer.Option(help="Keep stages here, to share them between studies. [default: OUT/store]")
+]
+Workers = Annotated[int | None, typer.Option(min=1, help="Local processes. [default: one per core for small pictures]")]
+
+
+@app.command()
+def init(
+    source: Annotated[str, typer.Argument(help="Labelled images: a folder, zip, .npz, CSV or builtin:fashion-mnist.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The file to write.")] = Path("study.toml"),
+    force: Force = False,
+) -> None:
+    """Write a commented study file for these images."""
+    from taskscope.io.results import result_file
+    from taskscope.study.template import starter_study
+
+    text, notes = starter_study(source, out.parent)
+    inputs = [source] if Path(source).is_file() else []
+    with result_file(out, request={"command": "study init", "text": text}, inputs=inputs, force=force) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+    print_notes(notes)
+    print(f"Wrote {out}")
+
+
+@app.command()
+def plan(file: StudyFile, device: Device = "auto", as_json: Json = False) -> None:
+    """Check a study, and list its conditions with estimated time and disk."""
+    from taskscope import study
+    from taskscope.core.progress import show_progress
+    from taskscope.report.text import duration, plan_table, size
+
+    with show_progress():
+        found = study.plan(file, device=device)
+    conditions = found.table.to_dict("records")
+    if as_json:
+        totals = {"trainings": found.trainings, "seconds": found.seconds, "disk_bytes": found.disk_bytes}
+        print_summary({"conditions": conditions, **totals, "notes": found.notes}, as_json=True)
+        return
+    print_notes(found.notes)
+    print(plan_table(conditions))
+    print(f"\nAbout {found.trainings:,} trainings, {duration(found.seconds)} and {size(found.disk_bytes)} of disk.")
+
+
+@app.command()
+def run(
+    file: StudyFile,
+    out: Out,
+    store: Store = None,
+    workers: Workers = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+    ] = None,
+    device: Device = "auto",
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Run a study, or finish one that was stopped. Exits with 1 if a condition failed."""
+    from taskscope import study
+    from taskscope.core.progress import show_progress
+    from taskscope.report.text import results_text
+
+    with show_progress():
+        result = study.run(file, out, store=store, device=device, workers=workers, scheduler=scheduler, force=force)
+    if as_json:
+        print_summary(result.summary, as_json=True)
+    else:
+        print_notes(result.summary["notes"])
+        print(f"{results_text(result.summary)}\n\nReport: {result.report}")
+    if failures := result.summary["failures"]:
+        print_notes((f"{each['condition']} ({each['model']}): {each['error']}" for each in failures), "Failed")
+        sys.exit(1)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(help="The folder that the study wrote.")],
+    figures: Annotated[Path | None, typer.Option(metavar="DIR", help="Save each figure here as SVG.")] = None,
+) -> None:
+    """Rebuild the report from stored results."""
+    from taskscope import study
+
+    print(f"Report: {study.rebuild_report(folder, figures=figures)}")
