@@ -1,7 +1,8 @@
-"""Time fpm-rs on the frames in an .npz file, save its object there as .npy, and print the seconds per pass."""
+"""Time fpm-rs on the frames in an .npz file, save its object there as .npy, and print the seconds taken."""
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import fpm_rs
@@ -19,4 +20,9 @@ problem = fpm_rs.ReconstructionProblem(frames, model)
 solver = getattr(fpm_rs, algorithm)(iterations=passes)
 results = [solver.run(problem) for _ in range(3 if shape[0] <= 32 else 1)]
 np.save(path.with_suffix(".npy"), results[0].object)
-print(json.dumps(min(result.runtime.elapsed_seconds for result in results) / passes))
+start = time.perf_counter()
+fpm_rs.simulate(model, results[0].object)
+simulation = time.perf_counter() - start
+print(
+    json.dumps({"pass": min(result.runtime.elapsed_seconds for result in results) / passes, "simulation": simulation})
+)

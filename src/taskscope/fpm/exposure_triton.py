@@ -11,7 +11,7 @@ from taskscope.kernels.fft_triton import (
     times,
     transposed_fft2,
     warps_for,
-    window_floats,
+    window,
 )
 
 
@@ -53,11 +53,11 @@ def _expose_frame(
     WIDTH: tl.constexpr,
 ):
     entry, led = (tl.program_id(0) // leds).to(tl.int64), (tl.program_id(0) % leds).to(tl.int64)
-    in_window, _ = window_floats(0, 0, rows, columns, spectrum_columns, HEIGHT, WIDTH)
-    in_lens, inside = window_floats(0, 0, rows, columns, columns, HEIGHT, WIDTH)
-    window = read(spectrum + 2 * (entry * spectrum_rows * spectrum_columns + tl.load(starts + led)) + in_window)
-    lens = read(lenses + 2 * (led % lens_count) * rows * columns + in_lens, inside)
+    first = spectrum + 2 * (entry * spectrum_rows * spectrum_columns + tl.load(starts + led))
+    source = read(window(first, spectrum_columns, 0, 0, rows, columns, HEIGHT, WIDTH)[0])
+    lens = lenses + 2 * (led % lens_count) * rows * columns
+    in_lens, inside = window(lens, columns, 0, 0, rows, columns, HEIGHT, WIDTH)
     row, column = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
-    real, imag = transposed_fft2(times(window, lens), roots, 1)
+    real, imag = transposed_fft2(times(source, read(in_lens, inside)), roots, 1)
     frame = frames + entry * entry_stride + led * HEIGHT * WIDTH
     tl.store(frame + row * WIDTH + column, tl.trans(real * real + imag * imag))

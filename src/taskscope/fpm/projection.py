@@ -48,7 +48,7 @@ def project(
     count, _, height, width = frames.shape
     shape, fine_shape = (height, width), (height * upsample, width * upsample)
     exact = Windows(microscope.shifts(shape), microscope.na * microscope.bins_per_na(shape), shape)
-    rounded, schedule = replace(exact, shifts=exact.shifts.round()), centre_outwards(microscope.leds)
+    rounded, schedule = replace(exact, shifts=exact.shifts.round()), ring_by_ring(microscope.leds)
     fields = frames.new_empty(count, *fine_shape, dtype=torch.complex64)
     history = frames.new_empty(count, iterations, dtype=torch.float32)
     at_once = batch_size(8 * math.prod(frames.shape[1:]) + 32 * math.prod(fine_shape), frames.device)
@@ -76,13 +76,9 @@ def _energy(amplitudes: torch.Tensor) -> torch.Tensor:
     return energy.clamp(min=torch.finfo(energy.dtype).tiny)
 
 
-def centre_outwards(leds: Leds) -> Schedule:
-    """Ring by ring, and around each ring, so that a window mostly finds the last one still in the cache."""
-    if leds.patterns is None:
-        lit, brightness = np.arange(len(leds))[:, None], np.ones((len(leds), 1))
-    else:
-        lit = np.argsort(-leds.patterns, kind="stable")[:, : np.count_nonzero(leds.patterns, axis=1).max()]
-        brightness = np.take_along_axis(leds.patterns, lit, 1)
+def ring_by_ring(leds: Leds) -> Schedule:
+    """From the centre outwards, and around each ring, so that a window mostly finds the last one still in the cache."""
+    lit, brightness = leds.lit()
     places = (leds.positions_mm @ [1j, 1])[lit]
     innermost = np.take_along_axis(places, np.where(brightness > 0, abs(places), np.inf).argmin(1)[:, None], 1)[:, 0]
     # Ring n of a square grid ends after about pi (n + 1/2)^2 LEDs.

@@ -19,7 +19,7 @@ from taskscope.core.noise import Noise
 from taskscope.core.step import Cost, ImageShape, Step, StepContext
 from taskscope.fpm.instrument import Microscope
 from taskscope.fpm.leds import led_grid
-from taskscope.fpm.projection import amplitudes_of, centre_outwards, recover_spectrum
+from taskscope.fpm.projection import amplitudes_of, recover_spectrum, ring_by_ring
 from taskscope.fpm.pupil import ZERNIKE_NAMES
 from taskscope.fpm.simulation import Camera, ideal_frames
 from taskscope.fpm.windows import Windows, to_field, to_spectrum
@@ -114,7 +114,7 @@ class FpmStep(Step):
         if self.method == "raw":
             return to_field(to_spectrum(frames), padded).real.clamp(min=0).sqrt().view_as(samples)
         iterations = self.iterations or (20 if self._overlap() < 0.6 else 10)
-        spectrum, _ = recover_spectrum(amplitudes_of(frames), assumed, centre_outwards(microscope.leds), iterations)
+        spectrum, _ = recover_spectrum(amplitudes_of(frames), assumed, ring_by_ring(microscope.leds), iterations)
         return to_field(spectrum, padded).view_as(samples)
 
     def _led_count(self) -> int:

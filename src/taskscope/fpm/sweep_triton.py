@@ -15,7 +15,8 @@ from taskscope.kernels.fft_triton import (
     times,
     transposed_fft2,
     warps_for,
-    window_floats,
+    whole,
+    window,
 )
 
 _TINY = tl.constexpr(TINY)
@@ -68,9 +69,9 @@ def _own(batched, INDEX: tl.constexpr):
 
 
 @triton.jit
-def _window(corner, rows, columns, stride, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+def _window(spectrum, stride, corner, rows, columns, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     top, left = tl.load(corner).to(tl.int32), tl.load(corner + 1).to(tl.int32)
-    return window_floats(top, left, top + rows, left + columns, stride, HEIGHT, WIDTH)
+    return window(spectrum, stride, top, left, rows, columns, HEIGHT, WIDTH)
 
 
 @triton.jit
@@ -131,8 +132,7 @@ def _sweep_entry(
     amplitudes = inputs[1] + _own(batched, 1) * frames * HEIGHT * WIDTH
     corners = inputs[2] + _own(batched, 2) * frames * 2
     pixels = tl.arange(0, HEIGHT)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    floats = window_floats(0, 0, HEIGHT, WIDTH, WIDTH, HEIGHT, WIDTH)[0]
-    pupil = inputs[0] + 2 * _own(batched, 0) * HEIGHT * WIDTH + floats
+    pupil = whole(inputs[0] + 2 * _own(batched, 0) * HEIGHT * WIDTH, HEIGHT, WIDTH)
     # Beyond the window the pupil is zero, so repeating its last row and column there saves a mask on every load.
     row, column = (
         tl.minimum(tl.arange(0, HEIGHT), rows - 1)[:, None],
@@ -144,7 +144,7 @@ def _sweep_entry(
         gain = tl.load(inputs[4] + _own(batched, 4) * frames + frame)
         background = tl.load(inputs[5] + _own(batched, 5) * frames + frame)
         measured = tl.load(amplitudes + frame * HEIGHT * WIDTH + pixels, eviction_policy="evict_first")
-        source = read(spectrum + _window(corners + 2 * frame, rows, columns, spectrum_columns, HEIGHT, WIDTH)[0])
+        source = read(_window(spectrum, spectrum_columns, corners + 2 * frame, rows, columns, HEIGHT, WIDTH)[0])
         if len(inputs) > 6:
             source = times(source, _sub_bin_factor(inputs, batched, frame, frames, row, column, rows, columns))
         field = transposed_fft2(times(source, read(pupil)), roots, 1)
@@ -155,16 +155,16 @@ def _sweep_entry(
         change = change[0] * (step / (HEIGHT * WIDTH)), change[1] * (step / (HEIGHT * WIDTH))
 
         # Reading these again from the cache is cheaper than holding them in registers through the transforms.
-        in_spectrum, inside = _window(corners + 2 * frame, rows, columns, spectrum_columns, HEIGHT, WIDTH)
-        window, lens = read(spectrum + in_spectrum), read(pupil)
-        source = window
+        in_spectrum, inside = _window(spectrum, spectrum_columns, corners + 2 * frame, rows, columns, HEIGHT, WIDTH)
+        before, lens = read(in_spectrum), read(pupil)
+        source = before
         if len(inputs) > 6:
             factor = _sub_bin_factor(inputs, batched, frame, frames, row, column, rows, columns)
-            source, lens = times(window, factor), times(lens, factor)
+            source, lens = times(before, factor), times(lens, factor)
         update = times(_conjugate(lens), change)
-        tl.store(spectrum + in_spectrum, tl.interleave(window[0] + update[0], window[1] + update[1]), inside)
+        tl.store(in_spectrum, tl.interleave(before[0] + update[0], before[1] + update[1]), inside)
         if pupil_change is not None:
-            changes = pupil_change + 2 * entry * HEIGHT * WIDTH + floats
+            changes = whole(pupil_change + 2 * entry * HEIGHT * WIDTH, HEIGHT, WIDTH)
             total, update = read(changes), times(_conjugate(source), change)
             tl.store(changes, tl.interleave(total[0] + update[0], total[1] + update[1]))
             weights = pupil_weight + entry * HEIGHT * WIDTH + pixels

@@ -4,6 +4,9 @@ Each thread runs whole butterflies on values of its own, so the threads meet onl
 (real, imaginary) pairs. Neither direction is scaled.
 """
 
+# Triton compiles what follows a `return` too, unless it is under `else`.
+# ruff: noqa: RET505
+
 import math
 import os
 from functools import cache
@@ -18,9 +21,10 @@ _LARGEST_RADIX = tl.constexpr(int(os.environ.get("RADIX", 16)))
 
 @cache
 def roots_of_unity(device: torch.device) -> torch.Tensor:
-    """The table that the transforms read: cosines, then sines."""
-    angles = torch.arange(_ROOTS.value, dtype=torch.float64) * (math.tau / _ROOTS.value)
-    return torch.cat([angles.cos(), angles.sin()]).to(device, torch.float32)
+    """exp(2 pi i j k / 128) as (j, cosine or sine, k). A thread's twiddles then lie at fixed steps from one address."""
+    steps = torch.arange(_ROOTS.value, dtype=torch.float64)
+    angles = torch.outer(steps, steps) * (math.tau / _ROOTS.value)
+    return torch.stack([angles.cos(), angles.sin()], 1).to(device, torch.float32)
 
 
 def as_floats(values: torch.Tensor) -> torch.Tensor:
@@ -30,7 +34,9 @@ def as_floats(values: torch.Tensor) -> torch.Tensor:
 
 
 def warps_for(shape: tuple[int, ...]) -> int:
-    return max(1, min(16, math.prod(shape) // (32 * int(os.environ.get("POINTS", 16)))))
+    return max(
+        1, min(32, math.prod(shape) // (32 * int(os.environ.get("POINTS", 32 if math.prod(shape) > 4096 else 16))))
+    )
 
 
 @triton.constexpr_function
@@ -51,13 +57,19 @@ def read(floats, inside=None):
 
 
 @triton.jit
-def window_floats(top, left, bottom, right, stride, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    """Offsets (HEIGHT, 2 WIDTH) into a complex matrix, from (top, left) on, and which of them lie before (bottom,
-    right). The others repeat the last row and column, so that loads need no mask."""
+def window(matrix, stride, top, left, rows, columns, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    """Pointers (HEIGHT, 2 WIDTH) to the floats of a complex matrix, and which of them lie in the `rows` x `columns`
+    from (top, left). The others repeat the last row and column, so that loads need no mask."""
     part = tl.arange(0, 2 * WIDTH)[None, :]
-    row, column = top + tl.arange(0, HEIGHT)[:, None], left + part // 2
-    offsets = 2 * (tl.minimum(row, bottom - 1) * stride + tl.minimum(column, right - 1)) + part % 2
-    return offsets, (row < bottom) & (column < right)
+    row, column = tl.arange(0, HEIGHT)[:, None], part // 2
+    in_row = matrix + (2 * (left + tl.minimum(column, columns - 1)) + part % 2)
+    return in_row + tl.minimum(top + row, top + rows - 1) * (2 * stride), (row < rows) & (column < columns)
+
+
+@triton.jit
+def whole(matrix, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    """Pointers to all of a complex matrix, dealt to the threads as those of a `window` are."""
+    return window(matrix, 0, 0, 0, 1, WIDTH, 1, WIDTH)[0] + tl.arange(0, HEIGHT)[:, None] * (2 * WIDTH)
 
 
 @triton.jit
@@ -72,20 +84,21 @@ def _butterflies(real, imag, SIGN: tl.constexpr):
     if HALF == 1:
         real, imag = tl.split(real), tl.split(imag)
         return (real[0] + real[1], imag[0] + imag[1]), (real[0] - real[1], imag[0] - imag[1])
-    even_real, odd_real = tl.split(tl.reshape(real, [real.shape[0], HALF, 2]))
-    even_imag, odd_imag = tl.split(tl.reshape(imag, [real.shape[0], HALF, 2]))
-    even, odd = _butterflies(even_real, even_imag, SIGN), _butterflies(odd_real, odd_imag, SIGN)
-    low, high = (), ()
-    for k in tl.static_range(HALF):
-        if k == 0:
-            turned = odd[k]
-        elif 2 * k == HALF:
-            turned = odd[k][1] * -SIGN, odd[k][0] * SIGN
-        else:
-            turned = times(odd[k], (_cosine(k / HALF / 2), _cosine(SIGN * k / HALF / 2 - 0.25)))
-        low += ((even[k][0] + turned[0], even[k][1] + turned[1]),)
-        high += ((even[k][0] - turned[0], even[k][1] - turned[1]),)
-    return low + high
+    else:
+        even_real, odd_real = tl.split(tl.reshape(real, [real.shape[0], HALF, 2]))
+        even_imag, odd_imag = tl.split(tl.reshape(imag, [real.shape[0], HALF, 2]))
+        even, odd = _butterflies(even_real, even_imag, SIGN), _butterflies(odd_real, odd_imag, SIGN)
+        low, high = (), ()
+        for k in tl.static_range(HALF):
+            if k == 0:
+                turned = odd[k]
+            elif 2 * k == HALF:
+                turned = odd[k][1] * -SIGN, odd[k][0] * SIGN
+            else:
+                turned = times(odd[k], (_cosine(k / HALF / 2), _cosine(SIGN * k / HALF / 2 - 0.25)))
+            low += ((even[k][0] + turned[0], even[k][1] + turned[1]),)
+            high += ((even[k][0] - turned[0], even[k][1] - turned[1]),)
+        return low + high
 
 
 @triton.jit
@@ -93,8 +106,9 @@ def _stack(points, PART: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr):
     """One part of `points[FIRST::STEP]`, as (lane, point)."""
     if len(points) == 2 * STEP:
         return tl.join(points[FIRST][PART], points[FIRST + STEP][PART])
-    pairs = tl.join(_stack(points, PART, FIRST, 2 * STEP), _stack(points, PART, FIRST + STEP, 2 * STEP))
-    return tl.reshape(pairs, [pairs.shape[0], 2 * pairs.shape[1]])
+    else:
+        pairs = tl.join(_stack(points, PART, FIRST, 2 * STEP), _stack(points, PART, FIRST + STEP, 2 * STEP))
+        return tl.reshape(pairs, [pairs.shape[0], 2 * pairs.shape[1]])
 
 
 @triton.jit
@@ -119,17 +133,19 @@ def _down_columns(tile, roots, SIGN: tl.constexpr):
         real, imag = by_columns(tile, roots)
         points = _butterflies(tl.trans(real), tl.trans(imag), SIGN)
         return tl.trans(_stack(points, 0, 0, 1)), tl.trans(_stack(points, 1, 0, 1))
-    FIRST: tl.constexpr = _first_radix(SIZE)
-    SECOND: tl.constexpr = SIZE // FIRST
-    tile = tl.reshape(tile[0], [FIRST, SECOND * LANES]), tl.reshape(tile[1], [FIRST, SECOND * LANES])
-    real, imag = _down_columns(tile, roots, SIGN)
-    tile = tl.reshape(real, [FIRST, SECOND, LANES]), tl.reshape(imag, [FIRST, SECOND, LANES])
-    root = roots + tl.arange(0, FIRST)[:, None, None] * tl.arange(0, SECOND)[None, :, None] * (_ROOTS // SIZE)
-    real, imag = times(tile, (tl.load(root), tl.load(root + _ROOTS) * SIGN))
-    real = tl.reshape(tl.permute(real, [1, 0, 2]), [SECOND, FIRST * LANES])
-    imag = tl.reshape(tl.permute(imag, [1, 0, 2]), [SECOND, FIRST * LANES])
-    real, imag = _down_columns((real, imag), roots, SIGN)
-    return tl.reshape(real, [SIZE, LANES]), tl.reshape(imag, [SIZE, LANES])
+    else:
+        FIRST: tl.constexpr = _first_radix(SIZE)
+        SECOND: tl.constexpr = SIZE // FIRST
+        tile = tl.reshape(tile[0], [FIRST, SECOND * LANES]), tl.reshape(tile[1], [FIRST, SECOND * LANES])
+        real, imag = _down_columns(tile, roots, SIGN)
+        tile = tl.reshape(real, [FIRST, SECOND, LANES]), tl.reshape(imag, [FIRST, SECOND, LANES])
+        root = roots + tl.arange(0, SECOND)[None, :, None] * (_ROOTS // SIZE)
+        root += tl.arange(0, FIRST)[:, None, None] * (2 * _ROOTS)
+        real, imag = times(tile, (tl.load(root), tl.load(root + _ROOTS) * SIGN))
+        real = tl.reshape(tl.permute(real, [1, 0, 2]), [SECOND, FIRST * LANES])
+        imag = tl.reshape(tl.permute(imag, [1, 0, 2]), [SECOND, FIRST * LANES])
+        real, imag = _down_columns((real, imag), roots, SIGN)
+        return tl.reshape(real, [SIZE, LANES]), tl.reshape(imag, [SIZE, LANES])
 
 
 @triton.jit
