@@ -135,13 +135,14 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
 
 @_sized_primitive
 def load_lanes(typing: Any, array: Any, offset: Any, lanes: Any) -> Any:
-    """The `lanes` elements from `offset` on."""
+    """The `lanes` elements from `offset` on. A tuple stands for its length, which lets a caller choose the width."""
+    count = lanes.count if isinstance(lanes, types.UniTuple) else lanes.literal_value
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _address(context, builder, array, values[0], offset, values[1], lanes.literal_value)
+        address = _address(context, builder, array, values[0], offset, values[1], count)
         return builder.load(address, align=1)
 
-    return VectorType(array.dtype, lanes.literal_value)(array, offset, lanes), generate
+    return VectorType(array.dtype, count)(array, offset, lanes), generate
 
 
 @primitive

@@ -1,0 +1,178 @@
+"""Resize, rotate, zoom and warp (..., H, W) images. Each returns the kind of array and the number type it was given.
+
+Integers are rounded and clipped once; floats are not clipped. `fill` is in the images' own units.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from taskscope.core.arrays import Array, ArrayT, as_tensor, like, require_finite
+from taskscope.core.errors import InputError
+from taskscope.core.resize.filters import Doubles
+from taskscope.core.resize.pixels import checked_size, plane_count
+from taskscope.core.resize.resizing import Axis
+from taskscope.core.warp import warping
+from taskscope.core.warp.mapping import Dense, Mapping, Projective, Size
+from taskscope.core.warp.resampler import Resampler
+from taskscope.resample.methods import Method, checked_fill, choose_resampler, finite_images
+
+RESIZE_METHOD = "lanczos"
+WARP_METHOD = "spline5"
+
+_WORST_CONDITION = 1e12
+_MOST_ZOOM = 1e6
+
+
+def resize(images: ArrayT, size: Sequence[int], method: Method = RESIZE_METHOD) -> ArrayT:
+    """Resize to `size`, (height, width). For uint8, Pillow's six kernels give Pillow's pixels."""
+    source = finite_images(images)
+    resampler, size = choose_resampler(method, source), checked_size(size, plane_count(source))
+    if source.shape[-2:] == size or not source.numel():
+        return like(source.reshape(*source.shape[:-2], *size).clone(), images)
+    return like(resampler.on_axes(source, *map(Axis.whole, source.shape[-2:], size)), images)
+
+
+def rotate(
+    images: ArrayT, degrees: ArrayLike | Array, method: Method = WARP_METHOD, *, expand: bool = False, fill: float = 0
+) -> ArrayT:
+    """Turn anticlockwise about the centre, by one angle or by one for each entry of the first axis.
+
+    The size stays, unless `expand` makes it hold the whole picture.
+    """
+    source = finite_images(images)
+    angles = np.radians(_per_image(degrees, "degrees", source) % 360)
+    cosines, sines = np.cos(angles), np.sin(angles)
+    backward = np.array([[cosines, sines], [-sines, cosines]]).transpose(2, 0, 1)
+    sides = np.array(source.shape[-2:])
+    size = np.ceil((np.abs(backward) @ sides).max(0) - 1e-6).astype(np.int64) if expand else sides
+    matrices = np.zeros((len(angles), 3, 3))
+    matrices[:, :2, :2], matrices[:, :2, 2], matrices[:, 2, 2] = backward, (sides - 1 - backward @ (size - 1)) / 2, 1
+    return like(_warp(source, Projective(matrices, checked_size(size.tolist())), method, fill, antialias=False), images)
+
+
+def zoom(
+    images: ArrayT, factor: ArrayLike | Array, method: Method = WARP_METHOD, *, expand: bool = False, fill: float = 0
+) -> ArrayT:
+    """Magnify about the centre, by one factor or by one for each entry of the first axis.
+
+    The size stays, so a factor over 1 crops and one under 1 adds a border. With `expand` it follows the largest factor.
+    """
+    source = finite_images(images)
+    resampler, fill = choose_resampler(method, source), checked_fill(fill, source.dtype)
+    factors = _per_image(factor, "factor", source).tolist()
+    if not 1 / _MOST_ZOOM <= min(factors) <= max(factors) <= _MOST_ZOOM:
+        raise InputError(f"factor is {factor}, but it should lie between {1 / _MOST_ZOOM:g} and {_MOST_ZOOM:g}.")
+    sides = [max(1, round(side * max(factors))) if expand else side for side in source.shape[-2:]]
+    result = source.new_full((*source.shape[:-2], *checked_size(sides, plane_count(source))), fill)
+    for index, each in enumerate(factors if source.numel() else []):
+        part = index if len(factors) > 1 else slice(None)
+        _zoom_into(result[part], source[part], each, resampler)
+    return like(result, images)
+
+
+def _zoom_into(target: torch.Tensor, source: torch.Tensor, factor: float, resampler: Resampler) -> None:
+    if factor == 1 and target.shape == source.shape:
+        target.copy_(source)
+        return
+    axes = []
+    for dimension in -2, -1:
+        length, side = source.shape[dimension], target.shape[dimension]
+        # A centre exactly on the source's edge counts as outside.
+        border = max(0, math.floor((side - length * factor + 1) / 2 + 1e-9))
+        if (pixels := side - 2 * border) < 1:
+            return
+        axes.append(Axis(length, pixels, (length - pixels / factor) / 2, 1 / factor))
+        target = target.narrow(dimension, border, pixels)
+    target.copy_(resampler.on_axes(source, *axes))
+
+
+def warp(
+    images: ArrayT,
+    matrix: ArrayLike | Array | None = None,
+    method: Method = WARP_METHOD,
+    *,
+    coordinates: Array | None = None,
+    size: Sequence[int] | None = None,
+    fill: float = 0,
+    antialias: bool = True,
+) -> ArrayT:
+    """Warp by a `matrix` or by `coordinates`. With a leading axis, either holds one for each entry of the first axis.
+
+    `matrix`, 2 x 3 (affine) or 3 x 3 (perspective), takes a source pixel's (row, column, 1) to the target, whose
+    `size` is by default the source's. `coordinates`, (2, h, w), hold the source row and column of each target pixel.
+    """
+    source = finite_images(images)
+    mapping: Mapping
+    if matrix is not None and coordinates is None:
+        target = checked_size(source.shape[-2:] if size is None else size)
+        mapping = Projective(_inverted(matrix, (source.shape[-2], source.shape[-1])), target)
+    elif coordinates is not None and matrix is None and size is None:
+        mapping = Dense(_checked_coordinates(coordinates))
+    else:
+        raise InputError("Give either matrix, with a size if it changes, or coordinates, whose shape is the size.")
+    _check_count(len(mapping), "warps", source)
+    return like(_warp(source, mapping, method, fill, antialias=antialias), images)
+
+
+def _warp(source: torch.Tensor, mapping: Mapping, method: Method, fill: float, *, antialias: bool) -> torch.Tensor:
+    checked_size(mapping.size, plane_count(source))
+    resampler = choose_resampler(method, source, *mapping.tensors)
+    return warping.warp(source, mapping, resampler, checked_fill(fill, source.dtype), antialias=antialias)
+
+
+def _numbers(values: Any, name: str) -> Doubles:
+    tensor = as_tensor(values, name)
+    if torch.is_grad_enabled() and tensor.requires_grad:
+        raise InputError(f"No gradient reaches {name}. Detach it, or warp by coordinates, which take one.")
+    numbers = tensor.double().numpy(force=True)
+    if not np.isfinite(numbers).all():
+        raise InputError(f"Found NaN or infinity in {name}. Give finite numbers.")
+    return numbers
+
+
+def _per_image(values: Any, name: str, images: torch.Tensor) -> Doubles:
+    numbers = _numbers(values, name)
+    if numbers.ndim > 1:
+        raise InputError(f"{name} has shape {numbers.shape}. Give one number, or one for each image.")
+    _check_count(numbers.size, f"values of {name}", images)
+    return numbers.reshape(-1)
+
+
+def _check_count(count: int, what: str, images: torch.Tensor) -> None:
+    if count != 1 and (not count or images.ndim < 3 or count != len(images)):
+        raise InputError(
+            f"Found {count} {what} for images of shape {tuple(images.shape)}. "
+            "Give one, or one for each entry of a leading batch axis."
+        )
+
+
+def _inverted(matrix: Any, source: Size) -> Doubles:
+    given = _numbers(matrix, "the matrix")
+    if given.ndim > 3 or given.shape[-2:] not in ((2, 3), (3, 3)):
+        raise InputError(
+            f"The matrix has shape {given.shape}. Give 2 x 3 for an affine warp or 3 x 3 for a perspective."
+        )
+    forward = np.tile(np.eye(3), (given[..., 0, 0].size, 1, 1))
+    forward[:, : given.shape[-2]] = given
+    # The determinant against the size of its own terms, which no shift or choice of units changes.
+    products = [np.roll(forward[:, 1], -turn, 1) * np.roll(forward[:, 2], turn, 1) * forward[:, 0] for turn in (1, -1)]
+    if (np.abs((products[0] - products[1]).sum(1)) * _WORST_CONDITION <= np.abs(products).sum((0, 2))).any():
+        raise InputError("The matrix is singular: it collapses the picture to a line or a point. Check its entries.")
+    # A matrix and its multiples are one warp. The picture's middle is in front of the horizon.
+    depth = forward[:, 2] @ [(source[0] - 1) / 2, (source[1] - 1) / 2, 1]
+    return np.linalg.inv(forward / np.where(depth == 0, 1, depth)[:, None, None])
+
+
+def _checked_coordinates(coordinates: Array) -> torch.Tensor:
+    places = as_tensor(coordinates, "the coordinates")
+    if places.ndim not in (3, 4) or places.shape[-3] != 2:
+        raise InputError(
+            f"The coordinates have shape {tuple(places.shape)}. Give (2, height, width): rows, then columns."
+        )
+    require_finite(places, "the coordinates")
+    return places.double().reshape(-1, 2, *checked_size(places.shape[-2:]))

@@ -1,0 +1,136 @@
+"""The mesh pursuit on the CPU. One sweep over a block's projections updates them and finds the next wave."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from taskscope.kernels import simd
+from taskscope.kernels.jit import inline, kernel, routine
+from taskscope.kernels.simd import Floats, Vector, load_lanes, store
+from taskscope.kernels.threads import run_in_parallel
+from taskscope.resample.mesh_pursuit import Problems
+
+_WIDTH = 16
+_MOST_WAVES = 1024
+_THREAD_ITERATIONS = 2000
+
+
+@inline
+def _keep_best(best: Vector, score: Vector, numbers: NDArray[np.int32], at: int) -> Vector:
+    """The wave's number rides in the lowest bits of its score, so that one integer maximum finds it."""
+    return simd.maximum(best, simd.bits(score) & -_MOST_WAVES | load_lanes(numbers, at, _WIDTH))
+
+
+@routine
+def _take_cosine(
+    residual: Floats, moments: Floats, priorities: Floats, numbers: NDArray[np.int32], u: int, v: int, amount: float
+) -> int:
+    rows, columns = priorities.shape
+    stride, best = moments.shape[2], simd.splat_lanes(np.int32(0), _WIDTH)
+    for row in range(rows):
+        for column in range(0, columns, _WIDTH):
+            at, centre = row * columns + column, (rows + row) * stride + columns + column
+            above = load_lanes(moments, centre - u * stride - v, _WIDTH) + load_lanes(
+                moments, centre - u * stride + v, _WIDTH
+            )
+            below = load_lanes(moments, centre + u * stride - v, _WIDTH) + load_lanes(
+                moments, centre + u * stride + v, _WIDTH
+            )
+            left = load_lanes(residual, at, _WIDTH) - (above + below) * (amount / 4)
+            store(residual, at, left)
+            best = _keep_best(best, left * left * load_lanes(priorities, at, _WIDTH), numbers, at)
+    return simd.largest(best) & (_MOST_WAVES - 1)  # type: ignore[no-any-return]
+
+
+@routine
+def _take_plane_wave(
+    residual: Floats,
+    moments: Floats,
+    priorities: Floats,
+    numbers: NDArray[np.int32],
+    u: int,
+    v: int,
+    real: float,
+    imaginary: float,
+) -> int:
+    rows, columns = priorities.shape
+    stride, best = moments.shape[2], simd.splat_lanes(np.int32(0), _WIDTH)
+    moments_part, part = moments.shape[1] * stride, rows * columns
+    for column in range(0, columns, _WIDTH):
+        for row in range(rows):
+            at = row * columns + column
+            minus, plus = (rows + row - u) * stride + columns + column - v, (rows + row + u) * stride + column + v
+            minus_real, minus_imaginary = (
+                load_lanes(moments, minus, _WIDTH),
+                load_lanes(moments, minus + moments_part, _WIDTH),
+            )
+            plus_real, plus_imaginary = (
+                load_lanes(moments, plus, _WIDTH),
+                load_lanes(moments, plus + moments_part, _WIDTH),
+            )
+            left_real = load_lanes(residual, at, _WIDTH) - (minus_real + plus_real) * real
+            left_real += (minus_imaginary - plus_imaginary) * imaginary
+            left_imaginary = load_lanes(residual, at + part, _WIDTH) - (minus_imaginary + plus_imaginary) * real
+            left_imaginary -= (minus_real - plus_real) * imaginary
+            store(residual, at, left_real)
+            store(residual, at + part, left_imaginary)
+            squared = left_real * left_real + left_imaginary * left_imaginary
+            best = _keep_best(best, squared * load_lanes(priorities, at, _WIDTH), numbers, at)
+    return simd.largest(best) & (_MOST_WAVES - 1)  # type: ignore[no-any-return]
+
+
+@kernel
+def _pursue(
+    projections: Floats,
+    moments: Floats,
+    priorities: Floats,
+    gains: Floats,
+    iterations: int,
+    smallest_score: float,
+    numbers: NDArray[np.int32],
+    coefficients: Floats,
+    start: int,
+    stop: int,
+) -> None:
+    _, planes, parts, _, columns = projections.shape
+    for problem in range(start, stop):
+        block, plane = divmod(problem, planes)
+        residual, found = projections[block, plane], coefficients[block, plane]
+        priority, gain = priorities[block % len(priorities)], gains[block % len(gains)]
+        # The first sweep takes nothing away.
+        u, v, real, imaginary = 0, 0, np.float32(0), np.float32(0)
+        for _ in range(iterations):
+            if parts == 2:
+                chosen = _take_plane_wave(residual, moments[block], priority, numbers, u, v, real, imaginary)
+            else:
+                chosen = _take_cosine(residual, moments[block], priority, numbers, u, v, real)
+            u, v = divmod(np.int32(chosen), np.int32(columns))
+            real, imaginary = residual[0, u, v], residual[1, u, v] if parts == 2 else np.float32(0)
+            if (real * real + imaginary * imaginary) * priority[u, v] <= smallest_score:
+                break
+            real, imaginary = real * gain[u, v], imaginary * gain[u, v]
+            found[0, u, v] += real
+            found[parts - 1, u, v] += imaginary
+
+
+def pursue_numba(problems: Problems, iterations: int, smallest_score: float) -> torch.Tensor:
+    coefficients = torch.zeros_like(problems.projections)
+    projections, moments, priorities, gains = (each.numpy() for each in problems)
+    numbers = torch.arange(_MOST_WAVES, dtype=torch.int32).numpy()
+
+    def work(start: int, stop: int) -> None:
+        _pursue(
+            projections,
+            moments,
+            priorities,
+            gains,
+            iterations,
+            smallest_score,
+            numbers,
+            coefficients.numpy(),
+            start,
+            stop,
+        )
+
+    run_in_parallel(work, projections.shape[0] * projections.shape[1], grain=1 + _THREAD_ITERATIONS // iterations)
+    return coefficients
