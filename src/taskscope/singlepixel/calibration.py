@@ -40,7 +40,7 @@ def subtract_pairs(readings: torch.Tensor, *, drift: bool, dropouts: bool) -> Di
     """`readings` is (N, 2 count), scaled to a largest magnitude of 1. The flags say which faults to repair."""
     first, second = readings[:, 0::2], readings[:, 1::2]
     values, sums = first - second, (first + second).detach()
-    noise, change, lost = _noise(sums), sums.new_zeros(len(sums)), {}
+    noise, change, lost = _noise(sums, values), sums.new_zeros(len(sums)), {}
     for row in _unsteady_rows(sums, noise) if (drift or dropouts) and sums.shape[1] >= _MIN_PAIRS else []:
         dark = second[row, 0]
         light = sums[row] - 2 * dark.detach()
@@ -48,16 +48,12 @@ def subtract_pairs(readings: torch.Tensor, *, drift: bool, dropouts: bool) -> Di
         steady = (readings[row] - dark) / torch.from_numpy(gains).to(readings)
         values[row] = steady[0::2] - steady[1::2]
         good_sums = (steady[0::2] + steady[1::2]).detach()[kept]
-        noise[row], change[row] = _noise(good_sums), gains[-1] - 1
+        noise[row], change[row] = _noise(good_sums, values[row, kept]), gains[-1] - 1
         if not kept[0]:
             # Every other pair also measures all the light.
             values[row, 0], kept[0] = good_sums[:_MIN_BLOCK].mean(), True
         if not kept.all():
             lost[row] = ~kept
-    # Sums also ripple with the pattern shown, but the noise can't exceed the weakest differences.
-    ceiling = _root_mean_square(values.detach()[:, values.shape[1] * 3 // 4 :])
-    if sums.shape[1] >= _MIN_PAIRS:
-        noise = torch.minimum(noise, ceiling * (1 + 4 / math.sqrt(sums.shape[1])))
     return Differences(values, noise, change, lost)
 
 
@@ -66,9 +62,15 @@ def _root_mean_square(values: torch.Tensor) -> torch.Tensor:
     return lengths / math.sqrt(max(1, values.shape[-1]))
 
 
-def _noise(sums: torch.Tensor) -> torch.Tensor:
-    """From second differences, which drift hardly reaches."""
-    return _root_mean_square(sums.diff(2)) * _CURVATURE_TO_NOISE
+def _noise(sums: torch.Tensor, differences: torch.Tensor) -> torch.Tensor:
+    """From the sums' second differences, which drift hardly reaches."""
+    count = sums.shape[-1]
+    noise = _root_mean_square(sums.diff(2)) * _CURVATURE_TO_NOISE
+    if count < _MIN_PAIRS:
+        return noise
+    # Sums also ripple with the pattern shown, but the noise can't exceed the last differences, give or take chance.
+    ceiling = _root_mean_square(differences.detach()[..., count * 3 // 4 :]) * (1 + 4 / math.sqrt(count))
+    return torch.minimum(noise, ceiling)
 
 
 def _robust_noise(sums: torch.Tensor) -> torch.Tensor:
@@ -88,7 +90,7 @@ def _unsteady_rows(sums: torch.Tensor, noise: torch.Tensor) -> list[int]:
 
 def _find_faults(light: NDArray[Any], *, drift: bool, dropouts: bool) -> tuple[NDArray[np.bool_], NDArray[Any]]:
     """Which pairs to keep, and the source's relative brightness at each reading. `light` is each sum above dark."""
-    light = light * np.sign(light.sum())  # some detectors go negative
+    light = light * np.sign(np.median(light[:_MIN_PAIRS]))  # some detectors go negative
     pairs = np.arange(len(light))
     kept, gains = np.ones(len(light), bool), np.ones(2 * len(light))
     brightest = _blocks(light, _MIN_BLOCK, np.median).max()

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from taskscope.core.arrays import ArrayT
+from taskscope.core.arrays import ArrayT, as_tensor, like
 from taskscope.core.errors import InputError
 from taskscope.singlepixel.hadamard import grid_shape, pad_to_grid, sylvester_rows, transform, walsh_rows
 
@@ -113,6 +113,14 @@ class Patterns:
         inside[:] = inside.ravel()[self.scramble].reshape(self.shape)
         return _constant(numbers.ravel())
 
+    def first(self, ratio: float) -> "Patterns":
+        """The start of the order, up to `ratio` patterns per pixel."""
+        return self[: pattern_count(self.shape, ratio)]
+
+    def describe(self) -> dict[str, Any]:
+        height, width = self.shape
+        return {"height": height, "width": width, "order": self.order, "patterns": len(self), "ratio": self.ratio}
+
     def frames(self, start: int = 0, stop: int | None = None) -> NDArray[np.bool_]:
         """(count, H, W): the pixels that are lit for patterns `start` to `stop`. Their complements light the rest."""
         rows, columns = np.divmod(self.places.numpy()[start:stop], self.grid[1])
@@ -183,8 +191,11 @@ class Readings(Generic[ArrayT]):
     def first(self, ratio: float) -> "Readings[ArrayT]":
         """The start of the run, up to `ratio` patterns per pixel."""
         length = pattern_count(self.patterns.shape, ratio) * (1 + self.paired)
-        values: Any = self.values
-        return replace(self, values=values[..., :length])
+        values = as_tensor(self.values, "the readings")
+        return replace(self, values=like(values[..., :length], self.values))
+
+    def to(self, device: str | torch.device) -> "Readings[torch.Tensor]":
+        return Readings(as_tensor(self.values, "the readings").to(device), self.patterns, self.paired)
 
 
 def take(values: torch.Tensor, places: torch.Tensor) -> torch.Tensor:

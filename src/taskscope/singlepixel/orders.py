@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from taskscope.core.errors import InputError, unknown_name
 from taskscope.core.noise import Noise
 from taskscope.singlepixel.greedy import greedy_ranks
-from taskscope.singlepixel.hadamard import grid_shape, walsh_rows
+from taskscope.singlepixel.hadamard import grid_shape, sylvester_rows, walsh_rows
 from taskscope.singlepixel.instrument import Patterns, image_shape, pattern_count
 from taskscope.singlepixel.prior import Prior
 
@@ -50,7 +50,7 @@ def patterns(
     elif order in RANDOM_ORDERS:
         keys = generator.random(shape)
     else:
-        keys = _fixed_keys(order, u[:, None], v, *grid)
+        keys = _fixed_keys(order, u, v, grid)
     rows, columns = np.divmod(_smallest(keys.astype(np.float64).ravel(), count), len(v))
     scramble = generator.permutation(math.prod(shape)) if order == "scrambled" else None
     return Patterns(shape, np.stack([u[rows], v[columns]], axis=1), order, scramble)
@@ -63,24 +63,37 @@ def _smallest(keys: NDArray[np.float64], count: int) -> NDArray[np.int64]:
     return chosen[np.argsort(keys[chosen], kind="stable")[:count]]
 
 
-def _fixed_keys(order: str, u: NDArray[Any], v: NDArray[Any], rows: int, columns: int) -> NDArray[Any]:
+def _fixed_keys(order: str, u: NDArray[Any], v: NDArray[Any], grid: tuple[int, int]) -> NDArray[Any]:
+    """(height, width), for the patterns that the usable `u` and `v` make."""
+    height, width = len(u), len(v)
+    rows, columns = walsh_rows(grid[0])[u], walsh_rows(grid[1])[v]
+    # Where patterns are cut off, these are fewer than u and v.
+    down, across = _sign_changes(rows)[:, None], _sign_changes(columns)
     keys: NDArray[Any]
     match order:
         case "natural":  # the row of Sylvester's matrix for all pixels
-            keys = walsh_rows(rows)[u] * columns + walsh_rows(columns)[v]
+            keys = rows[:, None] * width + columns
         case "sequency":  # sign changes with the rows laid end to end: those within rows, then those between
-            keys = rows * v + np.where(v % 2, rows - 1 - u, u)
+            keys = height * across + np.where(across % 2, height - 1 - down, down)
         case "zigzag":
-            keys = (u + v) * 2 * rows + np.where((u + v) % 2, u, -u)
+            row, column = np.ogrid[:height, :width]
+            keys = (row + column) * 2 * height + np.where((row + column) % 2, row, -row)
         case "cake-cutting":  # constant blocks
-            keys = (u + 1) * (v + 1)
+            keys = (down + 1) * (across + 1)
         case "tv-ascending":  # isotropic total variation: edges count 2, but 2 sqrt 2 together where they cross
-            keys = 2 * (u * columns + v * rows) - (4 - 2 * math.sqrt(2)) * (u * v)
+            keys = 2 * (down * width + across * height) - (4 - 2 * math.sqrt(2)) * (down * across)
         case _:  # russian-dolls: by resolution; then new in v only, in u only, in both; then by blocks
-            row_level, column_level = np.frexp(u)[1].astype(np.int64), np.frexp(v)[1].astype(np.int64)
+            row_level, column_level = np.frexp(u[:, None])[1].astype(np.int64), np.frexp(v)[1].astype(np.int64)
             novelty = (row_level >= column_level) * 1 + (row_level == column_level)
-            keys = (3 * np.maximum(row_level, column_level) + novelty) * (rows * columns + 1) + (u + 1) * (v + 1)
+            keys = (3 * np.maximum(row_level, column_level) + novelty) * (height * width + 1) + (down + 1) * (
+                across + 1
+            )
     return keys
+
+
+def _sign_changes(rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    changes: NDArray[np.int64] = np.count_nonzero(np.diff(sylvester_rows(rows, len(rows))), axis=1)
+    return changes
 
 
 def _learned_keys(

@@ -15,6 +15,7 @@ from taskscope.singlepixel.instrument import image_shape
 
 _TILE = 64  # the covariance reaches this far, in pixels
 _MIN_SIDE = 5
+_BYTES_PER_PIXEL = 400
 _GENERIC_LENGTH = 8.0
 
 
@@ -65,8 +66,7 @@ def fit_prior(images: Array, *, bandwidth: float = 1.0) -> Prior:
 
     if not 0 < bandwidth <= 100:
         raise InputError(f"bandwidth is {bandwidth:g}, but it should be above 0 and at most 100.")
-    stack = _as_stack(images).detach()
-    parts = stack.split(batch_size(200 * stack[0].numel(), stack.device))
+    parts = _parts(_as_stack(images))
     counts = torch.stack([_significant(part).sum(0) for part in parts]).sum(0).double()
     # The points lie on a grid, so blurring their counts is the estimate itself. Reflection keeps the mass at the edges.
     density = torch.from_numpy(gaussian_filter(counts.numpy(force=True), bandwidth, mode="reflect", truncate=8))
@@ -90,7 +90,8 @@ def significant_patterns(images: ArrayT) -> ArrayT:
 
 def compressive_ratio(images: ArrayT) -> ArrayT:
     """The approximate compressive ratio (ACR) of each image: the share of its patterns that are significant."""
-    return like(_significant(_as_stack(images)).float().mean((1, 2)).view(np.shape(images)[:-2]), images)
+    shares = [_significant(part).float().mean((1, 2)) for part in _parts(_as_stack(images))]
+    return like(torch.cat(shares).view(np.shape(images)[:-2]), images)
 
 
 def _as_stack(images: Array) -> torch.Tensor:
@@ -102,6 +103,10 @@ def _as_stack(images: Array) -> torch.Tensor:
         )
     require_finite(tensor, "the images")
     return tensor.reshape(-1, *image_shape((tensor.shape[-2], tensor.shape[-1])))
+
+
+def _parts(images: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return images.detach().split(batch_size(_BYTES_PER_PIXEL * images[0].numel(), images.device))
 
 
 def _significant(images: torch.Tensor) -> torch.Tensor:

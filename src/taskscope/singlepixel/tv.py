@@ -51,7 +51,7 @@ def solve_tv(
 ) -> Solution:
     """`data` (N, count) comes from mean-free images of about unit deviation, and has the deviation `noise` (N,)."""
     # Near the best for tissue, photographs, charts and digits alike.
-    weight = (0.6 * noise * noise_to_signal(noise, patterns) ** 0.25).float()
+    weight = (0.65 * noise * noise_to_signal(noise, patterns) ** 0.3).float()
     radius = 0.08 / math.sqrt(patterns.ratio)  # fewer patterns leave wider patches to fill, which longer steps suit
     data = data.float()
     problem = Problem(patterns, patterns.spread(data, fill=torch.inf), radius / (radius + weight), radius)

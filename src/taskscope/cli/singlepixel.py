@@ -1,0 +1,262 @@
+"""`taskscope single-pixel`: fit a sampler, export its patterns, simulate a run, and reconstruct one."""
+
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from taskscope.cli.options import Device, Force, Json, Out, Seed, new_app
+from taskscope.cli.output import print_summary
+from taskscope.core.errors import InputError
+from taskscope.core.progress import show_progress
+
+if TYPE_CHECKING:
+    from taskscope.singlepixel import Patterns, Prior, Reconstruction, Run
+
+app = new_app("Sample and reconstruct with Hadamard patterns.")
+
+_ORDER_HELP = (
+    "zigzag, cake-cutting, tv-ascending, russian-dolls, sequency, natural, random or scrambled; "
+    "or, learned from images, greedy, kde-top or kde."
+)
+Size = Annotated[str | None, typer.Option(help="The image in pixels: a side, or WIDTHxHEIGHT.")]
+Order = Annotated[str | None, typer.Option(help=f"{_ORDER_HELP} By default greedy with --prior, else zigzag.")]
+Ratio = Annotated[float | None, typer.Option(help="Patterns per pixel, in (0, 1]. By default all of them.")]
+PriorFile = Annotated[Path | None, typer.Option("--prior", help="The folder that fit wrote, or the prior in it.")]
+Manifest = Annotated[
+    Path | None, typer.Option("--manifest", "--patterns", help="patterns.json or its folder, for --size and --order.")
+]
+Key = Annotated[str | None, typer.Option(help="The array or column to read, where the file has several.")]
+
+
+@app.command()
+def fit(
+    images: Annotated[str, typer.Argument(help="Pictures like your samples: a folder, zip, .npz or HDF5 file.")],
+    out: Out,
+    size: Size = None,
+    order: Annotated[str, typer.Option(help=_ORDER_HELP)] = "greedy",
+    ratio: Annotated[float, typer.Option(help="Patterns per pixel, in (0, 1].")] = 0.2,
+    key: Key = None,
+    limit: Annotated[int, typer.Option(min=1, help="Read at most this many pictures, evenly spread.")] = 2000,
+    bandwidth: Annotated[float, typer.Option(help="Of the density's Gaussian, in steps of u and v.")] = 1.0,
+    seed: Seed = 0,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Learn a prior and a sampler from training pictures."""
+    from taskscope import singlepixel
+    from taskscope.io.pictures import resolve_source
+    from taskscope.io.results import results_folder, write_summary
+    from taskscope.singlepixel.files import MANIFEST_NAME, PRIOR_NAME, read_training_tiles
+    from taskscope.singlepixel.preview import preview_prior
+
+    shape = _shape(size, "--size")
+    settings = {"order": order, "ratio": ratio, "key": key, "limit": limit, "bandwidth": bandwidth, "seed": seed}
+    request, names = {"command": "single-pixel fit", "size": shape, **settings}, [PRIOR_NAME, MANIFEST_NAME]
+    with results_folder(out, request=request, inputs=[resolve_source(images)], force=force, names=names) as folder:
+        tiles, notes = read_training_tiles(images, shape, key=key, limit=limit)
+        prior = singlepixel.fit_prior(tiles, bandwidth=bandwidth)
+        chosen = singlepixel.patterns(shape or tiles.shape[1:], order, ratio, prior=prior, seed=seed)
+        singlepixel.save_prior(folder / PRIOR_NAME, prior)
+        singlepixel.save_patterns(folder / MANIFEST_NAME, chosen)
+        preview_prior(folder / "preview.png", prior, chosen)
+        found = {"tiles": len(tiles), "compressive_ratio": singlepixel.compressive_ratio(tiles).mean()}
+        summary = write_summary(folder, {**settings, **chosen.describe(), **found, "notes": notes})
+    print_summary(summary, as_json=as_json, out=out)
+
+
+@app.command()
+def patterns(
+    out: Out,
+    size: Size = None,
+    order: Order = None,
+    ratio: Ratio = None,
+    prior_file: PriorFile = None,
+    manifest: Manifest = None,
+    seed: Seed = 0,
+    format: Annotated[str, typer.Option(help="png or tiff (0 and 255), bits (packed) or rgb24 (24 planes).")] = "png",
+    complements: Annotated[bool, typer.Option(help="Follow each pattern with its complement.")] = True,
+    mirrors: Annotated[str | None, typer.Option(help="Scale and centre on a device of WIDTHxHEIGHT.")] = None,
+    scale: Annotated[int | None, typer.Option(help="Mirrors per pixel. By default the most that fit.")] = None,
+    plane_order: Annotated[str, typer.Option(help="The order in which rgb24 fills the colours.")] = "rgb",
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Export frames for a mirror device, and their manifest."""
+    from taskscope.singlepixel import MirrorDevice, export_patterns
+
+    shape = _shape(mirrors, "--mirrors")
+    device = MirrorDevice(format=format, complements=complements, shape=shape, scale=scale, plane_order=plane_order)
+    chosen = _choose(_shape(size, "--size"), order, ratio, _prior(prior_file), manifest, seed)
+    with show_progress():
+        summary = export_patterns(chosen, out, device, force=force, inputs=_inputs(prior_file, manifest))
+    print_summary(summary, as_json=as_json, out=out)
+
+
+@app.command()
+def simulate(
+    image: Annotated[Path, typer.Argument(help="A grey or colour picture. It is resized to the patterns.")],
+    out: Out,
+    size: Size = None,
+    order: Order = None,
+    ratio: Ratio = None,
+    prior_file: PriorFile = None,
+    manifest: Manifest = None,
+    photons: Annotated[float | None, typer.Option(help="From a white sample, in each colour's whole run.")] = None,
+    read_noise_electrons: Annotated[float, typer.Option(help="Standard deviation of each reading.")] = 0.0,
+    seed: Seed = 0,
+    device: Device = "auto",
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write the readings that a picture would give."""
+    import torch
+
+    from taskscope import singlepixel
+    from taskscope.core.devices import choose_device
+    from taskscope.core.resize import resize
+    from taskscope.io.images import read_picture
+    from taskscope.io.results import results_folder, write_summary, write_tiff
+    from taskscope.singlepixel.files import MANIFEST_NAME
+    from taskscope.singlepixel.preview import preview_run
+    from taskscope.singlepixel.runs import write_run
+
+    sample = torch.from_numpy(read_picture(image)).to(choose_device(device))
+    shape = _shape(size, "--size") or (None if manifest else (sample.shape[1], sample.shape[2]))
+    chosen = _choose(shape, order, ratio, _prior(prior_file), manifest, seed)
+    if sample.shape[1:] != chosen.shape:
+        sample = resize(sample, chosen.shape, "bicubic").clamp(0, 1)
+    settings = {**chosen.describe(), "photons": photons, "read_noise_electrons": read_noise_electrons, "seed": seed}
+    request, inputs = {"command": "single-pixel simulate", **settings}, [image, *_inputs(prior_file, manifest)]
+    with results_folder(out, request=request, inputs=inputs, force=force, names=["readings.csv"]) as folder:
+        noise: dict[str, Any] = {"photons": photons, "read_noise_electrons": read_noise_electrons, "seed": seed}
+        readings = singlepixel.simulate(sample.double(), chosen, **noise)
+        write_run(folder / "readings.csv", readings)
+        singlepixel.save_patterns(folder / MANIFEST_NAME, chosen)
+        write_tiff(folder / "sample.tif", sample)
+        preview_run(folder / "preview.png", "Sample", sample, readings)
+        summary = write_summary(folder, {**settings, "channels": len(sample)})
+    print_summary(summary, as_json=as_json, out=out)
+
+
+@app.command()
+def reconstruct(
+    readings: Annotated[Path, typer.Argument(help="Text, CSV, .npy, .npz or .mat; or the folder that simulate wrote.")],
+    out: Out,
+    size: Size = None,
+    order: Annotated[str | None, typer.Option(help=_ORDER_HELP)] = None,
+    manifest: Manifest = None,
+    ratio: Annotated[
+        float | None, typer.Option(help="Use only the run's start: patterns per pixel, in (0, 1].")
+    ] = None,
+    method: Annotated[str, typer.Option(help="linear (what auto takes), tv, l1 or zero-fill.")] = "auto",
+    prior_file: PriorFile = None,
+    layout: Annotated[str, typer.Option(help="auto, pairs, differences, or lit (no complements).")] = "auto",
+    key: Key = None,
+    dark: Annotated[float, typer.Option(help="With --layout lit: the reading without light.")] = 0.0,
+    noise: Annotated[float | None, typer.Option(help="Deviation of a difference. By default from the pairs.")] = None,
+    correct_drift: Annotated[bool, typer.Option(help="Divide by the smoothed sum of the pairs.")] = True,
+    skip_dropouts: Annotated[bool, typer.Option(help="Leave out pairs whose sum is far from the others'.")] = True,
+    pixel_um: Annotated[float | None, typer.Option(help="A pixel's size at the sample, for the scale.")] = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Turn a file of readings into an image."""
+    from taskscope import singlepixel
+    from taskscope.core.devices import choose_device
+    from taskscope.io.results import results_folder, write_summary, write_tiff
+    from taskscope.singlepixel.files import MANIFEST_NAME, file_in
+    from taskscope.singlepixel.preview import preview_run
+
+    if pixel_um is not None and not 0 < pixel_um < math.inf:
+        raise InputError(f"--pixel-um is {pixel_um:g}, but it should be above 0.")
+    file, place, prior = file_in(readings, "readings.csv"), choose_device(device), _prior(prior_file)
+    if manifest is None and not (size and order) and not (manifest := file.with_name(MANIFEST_NAME)).exists():
+        raise InputError("Say which patterns were shown: give --manifest, or both --size and --order.")
+    shown = _choose(_shape(size, "--size"), order, None, prior, manifest, seed)
+    run = singlepixel.read_run(file, shown, layout=layout, key=key, dark=dark)
+    used = (run.readings if ratio is None else run.readings.first(ratio)).to(place)
+    options: dict[str, Any] = {"noise": noise, "correct_drift": correct_drift, "skip_dropouts": skip_dropouts}
+    settings = {**shown[: used.count].describe(), "paired": used.paired, **options, "pixel_um": pixel_um, "seed": seed}
+    request = {"command": "single-pixel reconstruct", "read": [layout, key, dark], "method": method, **settings}
+    inputs, names = [file, *_inputs(prior_file, manifest)], ["image.tif", "preview.png"]
+    with results_folder(out, request=request, inputs=inputs, force=force, names=names) as folder, show_progress():
+        result = singlepixel.reconstruct(used, method, prior=prior, **options)
+        write_tiff(folder / "image.tif", result.image, pixel_size=pixel_um)
+        preview_run(folder / "preview.png", f"Reconstruction ({result.method})", result.image, used, pixel_um)
+        summary = write_summary(folder, {**settings, **_findings(result, run, ratio, manifest)})
+    print_summary(summary, as_json=as_json, out=out)
+
+
+def _findings(result: "Reconstruction[Any]", run: "Run", ratio: float | None, manifest: Path | None) -> dict[str, Any]:
+    notes, warnings, count, shown = list(run.notes), [], run.readings.count, run.readings.patterns
+    if manifest and count < len(shown):
+        warnings.append(
+            f"The run has {count:,} of the manifest's {len(shown):,} patterns. "
+            "It was taken to have stopped early; if it didn't, this is the wrong manifest."
+        )
+    if ratio is not None and count + 1 < ratio * shown.pixels:
+        notes.append(f"The run ends at the ratio {count / shown.pixels:.3g}, so all of it was used.")
+    if not result.converged:
+        warnings.append("The solver stopped before it converged: see history in summary.json.")
+    found = {name: getattr(result, name) for name in ("method", "converged", "noise", "drift", "dropouts")}
+    return {
+        **found,
+        "history": result.history.reshape(-1, result.history.shape[-1]),
+        "notes": notes,
+        "warnings": warnings,
+    }
+
+
+def _shape(text: str | None, option: str) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"\s*([1-9]\d{0,8})\s*(?:[xX\u00d7]\s*([1-9]\d{0,8})\s*)?", text)):
+        raise InputError(f"{option} is {text!r}, but it should be a side or WIDTHxHEIGHT, such as 64 or 1024x768.")
+    return int(match[2] or match[1]), int(match[1])
+
+
+def _prior(path: Path | None) -> "Prior | None":
+    from taskscope.singlepixel import load_prior
+
+    return load_prior(path) if path else None
+
+
+def _inputs(prior: Path | None, manifest: Path | None) -> list[Path | None]:
+    from taskscope.singlepixel.files import MANIFEST_NAME, PRIOR_NAME, file_in
+
+    return [prior and file_in(prior, PRIOR_NAME), manifest and file_in(manifest, MANIFEST_NAME)]
+
+
+def _choose(
+    shape: tuple[int, int] | None,
+    order: str | None,
+    ratio: float | None,
+    prior: "Prior | None",
+    manifest: Path | None,
+    seed: int,
+) -> "Patterns":
+    from taskscope import singlepixel
+
+    if manifest is None:
+        if shape is None:
+            raise InputError("The patterns need a size: give --size, or the --manifest that fit wrote.")
+        order = order or ("greedy" if prior else "zigzag")
+        return singlepixel.patterns(shape, order, 1.0 if ratio is None else ratio, prior=prior, seed=seed)
+    listed = singlepixel.load_patterns(manifest)
+    chosen = listed if ratio is None else listed.first(ratio)
+    if (
+        shape not in (None, listed.shape)
+        or order not in (None, listed.order)
+        or (ratio or 0) * listed.pixels > len(listed) + 1
+    ):
+        raise InputError(
+            f"The manifest {manifest} doesn't match the options: it has {listed.order} patterns of {listed.shape[1]}x"
+            f"{listed.shape[0]} px up to the ratio {listed.ratio:.3g}. Drop the manifest, or --size, --order and "
+            "--ratio."
+        )
+    return chosen
