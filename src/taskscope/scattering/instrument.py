@@ -28,6 +28,7 @@ from taskscope.core.settings import Settings
 SPEED_OF_LIGHT_M_PER_S = 299_792_458.0
 # Backscatter reads the object at twice the wavenumber, which a coarser grid would alias.
 MIN_PIXELS_PER_WAVELENGTH = 4
+MIN_PIXELS_PER_WAVELENGTH_INSIDE = 3
 MAX_PIXELS = 2048
 MAX_ANTENNAS = 4096
 
@@ -119,7 +120,7 @@ class Scanner(Settings):
     @field_validator("background_permittivity", mode="before")
     @classmethod
     def _check_background(cls, value: Any) -> complex:
-        permittivity = complex(value)
+        permittivity = complex(**value) if isinstance(value, dict) else complex(value)  # JSON holds its two parts.
         if not (cmath.isfinite(permittivity) and permittivity.real > 0 and permittivity.imag >= 0):
             raise InputError(
                 f"{value} needs a real part above 0 and an imaginary part of 0 or more. "
@@ -221,3 +222,12 @@ def on_circle(radius_m: float, angles_deg: NDArray[Any]) -> NDArray[np.float64]:
 def _check_count(name: str, count: int) -> None:
     if not 1 <= count <= MAX_ANTENNAS or count % 1:
         raise InputError(f"There are {count} {name}, but there should be a whole number from 1 to {MAX_ANTENNAS:,}.")
+
+
+def default_pixels(size_m: float, shortest_wave_m: float) -> int:
+    """A grid for an unknown object: 8 pixels to a wave, enough for a permittivity of 7, and at least 48 a side."""
+    if not 0 < size_m < math.inf:
+        raise InputError(f"size_m is {size_m}, but it should be greater than 0.")
+    if size_m / shortest_wave_m * MIN_PIXELS_PER_WAVELENGTH > MAX_PIXELS:
+        raise InputError(f"size_m is {size_m:g}, or {size_m / shortest_wave_m:,.0f} wavelengths. Give it in metres.")
+    return min(MAX_PIXELS, max(48, 8 * math.ceil(size_m / shortest_wave_m)))

@@ -11,11 +11,10 @@ from taskscope.core.devices import batch_size
 from taskscope.core.errors import ConvergenceError, InputError
 from taskscope.core.noise import Noise
 from taskscope.core.progress import progress
-from taskscope.scattering.instrument import Measurement, Scanner
+from taskscope.scattering.instrument import MIN_PIXELS_PER_WAVELENGTH_INSIDE, Measurement, Scanner
 from taskscope.scattering.operators import Operators, operators_for
 from taskscope.scattering.total_field import Accuracy, total_field
 
-MIN_PIXELS_PER_WAVELENGTH_INSIDE = 3
 _SINGLE_TOLERANCE, _DOUBLE_TOLERANCE, _SINGLE_LIMIT = 1e-5, 1e-12, 1e-6
 
 
