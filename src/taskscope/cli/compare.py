@@ -8,7 +8,6 @@ import typer
 from taskscope import __version__
 from taskscope.cli.options import Json, new_app
 from taskscope.cli.output import print_summary
-from taskscope.core.errors import InputError
 
 app = new_app()
 
@@ -17,22 +16,22 @@ app = new_app()
 def compare(
     image: Annotated[Path, typer.Argument(help="The image to judge.")],
     reference: Annotated[Path, typer.Argument(help="What it should look like.")],
+    data_range: Annotated[
+        float | None, typer.Option(help="The value of white in the reference, such as 4095. By default it is judged.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Measure PSNR and SSIM against a reference of the same size."""
-    from taskscope.io.images import read_pictures
+    from taskscope.io.images import read_pair
 
-    pictures = read_pictures([image, reference], clip=False)
-    sizes = [f"{picture.shape[2]} x {picture.shape[1]}" for picture in pictures]
-    if sizes[0] != sizes[1]:
-        raise InputError(
-            f"{image} is {sizes[0]} pixels, but {reference} is {sizes[1]}. Bring them to one size first, for example "
-            "with taskscope resample resize."
-        )
-    import numpy as np
+    judged, truth, span = read_pair(image, reference, white=data_range)
 
-    from taskscope import metrics
+    from taskscope.metrics import psnr, ssim
+    from taskscope.metrics.similarity import WINDOW
 
-    first, second = np.broadcast_arrays(*pictures)
-    summary = {"psnr_db": metrics.psnr(first.copy(), second.copy()), "ssim": metrics.ssim(first.copy(), second.copy())}
-    print_summary({"version": __version__, **summary}, as_json=as_json)
+    summary = {"version": __version__, "psnr_db": psnr(judged, truth, data_range=1), "ssim": None, "data_range": span}
+    if min(truth.shape[1:]) >= WINDOW:
+        summary["ssim"] = ssim(judged, truth, data_range=1)
+    else:
+        summary["notes"] = [f"SSIM is left out: it needs at least {WINDOW} x {WINDOW} pixels."]
+    print_summary(summary, as_json=as_json)

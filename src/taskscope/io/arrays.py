@@ -59,7 +59,7 @@ class StoredArray(ABC):
         require_at_most(self.nbytes, MAX_UNPACKED_BYTES, self, "bytes")
         require_at_most(wanted, MAX_LOADED_BYTES, self, "bytes to read at once")
         with reading(self, "an array"):
-            return np.array(self._read(index), self.dtype, order="C")
+            return np.array(self._read(index), self.dtype)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self[()], dtype)

@@ -26,12 +26,15 @@ IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".btf"),
     *(".bmp", ".gif", ".webp", ".pbm", ".pgm", ".ppm", ".pnm"),
 )
-_JUNK = re.compile(r"(^|/)(\.|(__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|Thumbs\.db|desktop\.ini)(/|$))", re.I)
+_SYSTEM_NAMES = (
+    r"__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|System Volume Information|lost\+found|Thumbs\.db|desktop\.ini"
+)
+_JUNK = re.compile(rf"(^|/)(\.|({_SYSTEM_NAMES})(/|$))", re.IGNORECASE)
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
     """Sorts image2 before image10, in any letter case."""
-    parts = re.split(r"(\d+)", name.casefold())
+    parts = re.split(r"(\d{1,100})", unicodedata.normalize("NFD", name).casefold())
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
@@ -143,13 +146,15 @@ def _open_zip(path: Path, changed: int, process: int) -> tuple[zipfile.ZipFile, 
             archive = zipfile.ZipFile(path, metadata_encoding="utf-8")
         except UnicodeDecodeError:
             archive = zipfile.ZipFile(path)
-    names = (re.sub(r"^(\.?/)+", "", member.filename.replace("\\", "/")) for member in archive.infolist())
+    names = (re.sub(r"^(\.{0,2}/)+", "", member.filename.replace("\\", "/")) for member in archive.infolist())
     return archive, dict(zip(names, archive.infolist(), strict=True))
 
 
 def _sorted_listing(files: list[str], folders: list[str], junk: list[str]) -> Listing:
     listing = Listing([], [], sorted(junk), sorted(folders, key=natural_key))
     for name in sorted(files, key=natural_key):
+        if name.endswith(RESULT_RECORD):
+            continue
         if _JUNK.search(name):
             listing.junk.append(name)
         else:

@@ -1,5 +1,6 @@
 """What every reader does about a file that is missing, damaged or too large."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeAlias
 
-from taskscope.core.errors import InputError, TaskscopeError
+from taskscope.core.errors import InputError, TaskscopeError, unknown_name
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
@@ -21,6 +22,7 @@ MAX_UNPACKED_BYTES = 256 << 30
 """For everything in one archive, or one array that is read in parts."""
 
 _NAMES_SHOWN = 5
+_BUILTIN = {"builtin:fashion-mnist": Path(__file__).parent / "bundled" / "fashion-mnist.npz"}
 
 
 def existing(path: AnyPath) -> Path:
@@ -31,6 +33,16 @@ def existing(path: AnyPath) -> Path:
     nearest = get_close_matches(found.name, [other.name for other in found.parent.glob("*")], n=1, cutoff=0.75)
     remedy = f"Did you mean {found.parent / nearest[0]}?" if nearest else "Check the path."
     raise InputError(f"There is no file or folder {found.absolute()}. {remedy}")
+
+
+def resolve_source(source: AnyPath) -> Path:
+    """The file or folder that a path or a bundled set's name stands for."""
+    name = str(source).lower()
+    if not name.startswith("builtin:"):
+        return existing(source)
+    if name not in _BUILTIN:
+        raise unknown_name("bundled set", str(source), _BUILTIN)
+    return _BUILTIN[name]
 
 
 def existing_file(path: AnyPath) -> Path:
@@ -54,6 +66,21 @@ def reading(name: object, kind: str) -> Iterator[None]:
         raise InputError(
             f"{name} can't be read as {kind} ({cause}). It may be truncated or damaged: replace or remove it."
         ) from error
+
+
+@contextmanager
+def unlogged(library: str) -> Iterator[None]:
+    """Keep a decoder's remarks off the terminal while it runs: what matters becomes an error."""
+
+    def silence(record: logging.LogRecord) -> bool:
+        return False
+
+    logger = logging.getLogger(library)
+    logger.addFilter(silence)
+    try:
+        yield
+    finally:
+        logger.removeFilter(silence)
 
 
 def require_at_most(count: int, limit: int, name: object, unit: str) -> None:

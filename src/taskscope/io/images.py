@@ -1,6 +1,5 @@
 """Single images, as (C, H, W) arrays."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +9,11 @@ from PIL import Image
 
 from taskscope.core.errors import InputError, unknown_name
 from taskscope.io.atomic import atomic_path
-from taskscope.io.decoding import Decoded, decode, grey_or_rgb
+from taskscope.io.decoding import FORMAT_NAMES, decode
 from taskscope.io.folders import Folder
-from taskscope.io.guards import AnyPath, existing, existing_file
-from taskscope.io.levels import extremes, shared_levels
+from taskscope.io.guards import AnyPath, counted, existing, existing_file, listed
+from taskscope.io.levels import Levels, extremes, find_levels
+from taskscope.io.pixels import Decoded, describe_pixels, grey_or_rgb
 
 # The deepest whole numbers and the channel counts that each format holds. TIFF holds anything.
 _FORMATS = {
@@ -43,8 +43,11 @@ def find_images(folder: AnyPath, *, recursive: bool = False) -> FoundImages:
         if len(listing.folders) == 1 and not recursive:
             return find_images(root / listing.folders[0])
         inside = f" Did you mean its folder {root / listing.folders[0]}?" if listing.folders else ""
-        raise InputError(f"{root} holds no PNG, JPEG, TIFF, BMP, GIF, WebP or PNM images.{inside}")
-    return FoundImages([root / name for name in listing.images], listing.notes())
+        raise InputError(f"{root} holds no {FORMAT_NAMES} images.{inside}")
+    notes = listing.notes()
+    if listing.folders and not recursive:
+        notes.append(f"Skipped {counted(len(listing.folders), 'folder')}: {listed(listing.folders)}.")
+    return FoundImages([root / name for name in listing.images], notes)
 
 
 def decode_file(path: AnyPath) -> Decoded:
@@ -60,16 +63,37 @@ def read_image(path: AnyPath) -> NDArray[Any]:
 
 def read_picture(path: AnyPath) -> NDArray[np.float32]:
     """Upright, float32 (1, H, W) or (3, H, W) pixels in 0..1, with anything transparent laid over white."""
-    return read_pictures([path])[0]
+    pixels = grey_or_rgb(decode_file(path).opaque(), path)
+    return find_levels(pixels.dtype, *extremes(pixels, path)).scale(pixels)
 
 
-def read_pictures(paths: Sequence[AnyPath], *, clip: bool = True) -> list[NDArray[np.float32]]:
-    """Like `read_picture`, for a few pictures that must share one scale."""
-    pictures = [grey_or_rgb(decode_file(path).opaque(), path) for path in paths]
-    levels = shared_levels(
-        (pixels.dtype.name, *extremes(pixels, path)) for pixels, path in zip(pictures, paths, strict=True)
+def read_pair(
+    image: AnyPath, reference: AnyPath, *, white: float | None = None
+) -> tuple[NDArray[np.float32], NDArray[np.float32], float]:
+    """Two pictures of one shape, unclipped, and the reference's distance from black to white in its own units.
+
+    The reference sets the scale of both, unless the image is stored on one of its own: as 8 bits against 16, say.
+    """
+    judged, truth = (decode_file(path).opaque() for path in (image, reference))
+    if judged.shape[1:] != truth.shape[1:] or (len(judged) != len(truth) and 1 not in (len(judged), len(truth))):
+        raise InputError(
+            f"{image} has {describe_pixels(judged.shape, judged.dtype)}, but {reference} has "
+            f"{describe_pixels(truth.shape, truth.dtype)}. Give both one size: see taskscope resample resize."
+        )
+    if white is not None and not 0 < white < np.inf:
+        raise InputError(f"The data range is {white}, but it should be a positive number.")
+    own, levels = (
+        find_levels(pixels.dtype, *extremes(pixels, path)) for pixels, path in ((judged, image), (truth, reference))
     )
-    return [levels[pixels.dtype.name].scale(pixels, clip=clip) for pixels in pictures]
+    if white is not None:
+        levels = Levels(0, white)
+    if judged.dtype.kind == truth.dtype.kind == "f" or judged.dtype == truth.dtype:
+        own = levels
+    elif judged.dtype.kind == "f":
+        # Its mean tells counts from fractions, however far single pixels overshoot.
+        own = levels if np.abs(judged).mean() > 1 else Levels(0, 1)
+    judged, truth = np.broadcast_arrays(judged, truth)
+    return own.scale(judged, clip=False), levels.scale(truth, clip=False), levels.white - levels.black
 
 
 def require_writable(path: AnyPath, dtype: np.dtype[Any], channels: int) -> None:

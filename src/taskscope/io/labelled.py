@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from taskscope.core.errors import InputError
 from taskscope.io.arrays import ARRAY_SUFFIXES, Arrays, LoadedArray, StoredArray, open_arrays
 from taskscope.io.folders import Folder, natural_key, open_tree
-from taskscope.io.guards import MAX_LOADED_BYTES, AnyPath, existing, listed, reading, require_at_most
-from taskscope.io.layouts import SPLIT_SPELLINGS, TABLE_SUFFIXES, Labelling, label_by_table, label_tree, split_named
-from taskscope.io.pictures import PictureSet, resolve_source
+from taskscope.io.guards import MAX_LOADED_BYTES, AnyPath, existing, listed, reading, require_at_most, resolve_source
+from taskscope.io.labelling import SPLIT_SPELLINGS, Labelling, label_by_tables, label_tree, split_named
+from taskscope.io.pictures import PictureSet
 from taskscope.io.sources import ArraySource, FileSource, Source
 
 _IMAGE_KEYS = ("x", "images", "image", "imgs", "data")
@@ -56,9 +56,9 @@ def _locate(path: Path) -> tuple[Source, Labelling, list[str]]:
     if path.is_file() and path.suffix.lower() in ARRAY_SUFFIXES:
         arrays = open_arrays(path)
         return _label_arrays(_array_parts(arrays), arrays.find(*_CLASS_KEYS), arrays.is_matlab)
-    if path.is_file() and path.suffix.lower() in TABLE_SUFFIXES:
+    if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
         folder = Folder(path.absolute().parent)
-        labelling = label_by_table(folder, folder.listing(), path.name)
+        labelling = label_by_tables(folder, folder.listing(), [path.name])
         return FileSource(folder, labelling.files), labelling, []
     if path.is_file() and path.suffix.lower() != ".zip" and not zipfile.is_zipfile(path):
         raise InputError(f"{path} is no labelled set. Give a folder, or a .zip, .csv, .npz, .mat or HDF5 file.")
@@ -157,10 +157,10 @@ def _idx_parts(folder: Path, names: list[str]) -> dict[str, tuple[StoredArray, S
     for name in names:
         first = files.setdefault(split_named(Path(name).name), name)
         # Downloaders leave each file both packed and unpacked.
-        if Path(first).name.removesuffix(".gz").replace(".", "-") != Path(name).name.removesuffix(".gz").replace(
-            ".", "-"
-        ):
+        if len({_IDX_IMAGES.sub("", Path(file).name) for file in (first, name)}) > 1:
             raise InputError(f"{folder} holds several IDX sets, such as {first} and {name}. Keep one in the folder.")
+    if "" in files and len(files) > 1:
+        raise InputError(f"{folder / files['']} names no split, unlike the others. Put train or test in its name.")
     return {
         split: (_read_idx(folder / name), _read_idx(folder / re.sub(r"images(.)idx3", r"labels\1idx1", name)))
         for split, name in files.items()
@@ -176,4 +176,6 @@ def _read_idx(path: Path) -> StoredArray:
         shape = struct.unpack(f">{axes}I", file.read(4 * axes))
         require_at_most(math.prod(shape), MAX_LOADED_BYTES, path, "bytes unpacked")
         values = np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
+        # Only at the end does gzip test its checksum.
+        file.read(1)
     return LoadedArray(path, path.name.removesuffix(".gz"), values)

@@ -27,14 +27,17 @@ class Levels(NamedTuple):
 def find_levels(dtype: DTypeLike, lowest: float, highest: float) -> Levels:
     """The levels of data whose extremes are given. Pass those of a whole set, so that its pictures stay comparable.
 
-    Cameras store 10, 12 or 14 bits in 16, so counts get the fewest bits that hold them. Floats near 0..1 are taken
-    as they are. Anything else, such as CT numbers or standardised values, is stretched from its lowest to its highest.
+    Cameras store 10, 12 or 14 bits in 16, so counts get the fewest bits that hold them. Floats near 0..1 or 0..255
+    span that. Anything else, such as CT numbers or standardised values, is stretched to fit.
     """
     kind = np.dtype(dtype).kind
-    if kind == "b" or (kind == "f" and lowest >= -0.75 and highest <= 2):
-        return Levels(0, 1)
-    if lowest >= 0 and (kind != "f" or highest > 64):
+    if kind == "b" or lowest == highest == 0:
+        return Levels(0, 255 if kind in "ui" else 1)
+    if kind != "f" and lowest >= 0:
         return Levels(0, next((white for white in _CAMERA_WHITES if highest <= white), highest))
+    # Noise and ringing carry floats somewhat past their black and white.
+    if kind == "f" and lowest >= -highest / 2 and (0.02 <= highest <= 1.5 or 64 <= highest <= 1.25 * 255):
+        return Levels(0, 1 if highest <= 1.5 else 255)
     return Levels(min(lowest, 0), max(highest, 0))
 
 
@@ -42,6 +45,8 @@ def extremes(pixels: NDArray[Any], name: object) -> tuple[float, float]:
     """The lowest and highest value, as far as they decide the levels."""
     if pixels.dtype == np.uint8:
         return 0, 255
+    if pixels.dtype.kind == "c":
+        raise InputError(f"{name} has complex values, but a picture is real. Save its amplitude or its phase.")
     lowest, highest = float(pixels.min()), float(pixels.max())
     if not np.isfinite([lowest, highest]).all():
         raise InputError(f"{name} holds NaN or infinite values. Replace them, or remove the picture.")

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u2013": "-", "\u221e": "inf", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
-_NUMBER = re.compile(r"[-+]?((\d[\d.,' ]*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?|nan) ?%?", re.IGNORECASE)
+_MISSING = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
+_NUMBER = re.compile(r"[-+]?((\d[\d.,' ]*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?|nan) ?%?", re.IGNORECASE | re.ASCII)
 _GROUPED = re.compile(
     r"[-+]?[1-9]\d{0,2}(?P<group>[.,' ])\d{3}(?P<more>(?P=group)\d{3})*(?P<rest>(?!(?P=group))[.,]\d+)?"
 )
@@ -12,6 +13,10 @@ _GROUPED = re.compile(
 
 def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell.translate(_SPELLINGS)) is not None
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from taskscope.core.errors import InputError, unknown_name
+from taskscope.core.errors import InputError
 from taskscope.io.arrays import ARRAY_SUFFIXES, Arrays, StoredArray, open_arrays
+from taskscope.io.decoding import FORMAT_NAMES
 from taskscope.io.folders import Folder, is_image_name, open_tree
-from taskscope.io.guards import AnyPath, existing
+from taskscope.io.guards import AnyPath, resolve_source
 from taskscope.io.levels import Levels, describe_levels, shared_levels
 from taskscope.io.sources import ArraySource, FileSource, Source, Survey, digest
 
-_BUILTIN = {"builtin:fashion-mnist": Path(__file__).parent / "bundled" / "fashion-mnist.npz"}
 _PICTURE_KEYS = ("x_train", "train_images", "train_x", "images", "x", "data")
 _SMALLEST_SIDE = 5
 
@@ -93,7 +93,7 @@ def open_pictures(
         arrays = open_arrays(path)
         array = arrays.require(key) if key else _picture_array(arrays)
         pictures = ArraySource([array], is_matlab=arrays.is_matlab)
-        if not key and sum(_holds_pictures(other) for other in arrays.values()) > 1:
+        if not key and sum(_holds_pictures(other) and other.ndim > 2 for other in arrays.values()) > 1:
             notes.append(f"Read the array {array.key!r}, of {arrays.contents()}.")
     elif path.is_file() and (is_image_name(path.name) or not zipfile.is_zipfile(path)):
         pictures = FileSource(Folder(path.absolute().parent), [path.name])
@@ -101,7 +101,7 @@ def open_pictures(
         tree = open_tree(path)
         listing = tree.listing()
         if not listing.images:
-            raise InputError(f"{path} holds no PNG, JPEG, TIFF, BMP, GIF, WebP or PNM images. Check the path.")
+            raise InputError(f"{path} holds no {FORMAT_NAMES} images. Check the path.")
         pictures, notes = FileSource(tree, listing.images), listing.notes()
     if limit is not None and limit < (count := len(pictures.names)):
         pictures = pictures.subset(np.arange(limit) * count // limit)
@@ -109,26 +109,14 @@ def open_pictures(
     return PictureSet(pictures, pictures.survey(index_folder), notes)
 
 
-def resolve_source(source: AnyPath) -> Path:
-    """The file or folder that a path or a bundled set's name stands for."""
-    name = str(source).lower()
-    if not name.startswith("builtin:"):
-        return existing(source)
-    if name not in _BUILTIN:
-        raise unknown_name("bundled set", str(source), _BUILTIN)
-    return _BUILTIN[name]
-
-
 def _holds_pictures(array: StoredArray) -> bool:
-    return array.dtype.kind in "uif" and sum(side >= _SMALLEST_SIDE for side in array.shape) >= min(
-        3, max(2, array.ndim - 1)
-    )
+    return array.dtype.kind in "uif" and sum(side >= _SMALLEST_SIDE for side in array.shape) >= 2
 
 
 def _picture_array(arrays: Arrays) -> StoredArray:
-    candidates = [array for array in arrays.values() if _holds_pictures(array)]
-    if (named := arrays.find(*_PICTURE_KEYS)) in candidates and named is not None:
+    """The array with a usual name, or else the largest that could be pictures."""
+    if (named := arrays.find(*_PICTURE_KEYS)) is not None and _holds_pictures(named):
         return named
-    if not candidates:
+    if not (candidates := list(filter(_holds_pictures, arrays.values()))):
         raise InputError(f"{arrays.path} has no array of pictures, (N, H, W) or (N, H, W, 3): {arrays.contents()}.")
     return max(candidates, key=lambda array: math.prod(array.shape))

@@ -16,7 +16,7 @@ from taskscope import __version__
 from taskscope.core.errors import InputError
 from taskscope.io.atomic import atomic_path, scratch_path
 from taskscope.io.folders import RESULT_RECORD, Folder
-from taskscope.io.guards import AnyPath, existing, listed
+from taskscope.io.guards import AnyPath, listed, resolve_source
 
 _FORMAT = 1
 _ALWAYS_WRITTEN = ("summary.json",)
@@ -43,7 +43,8 @@ def results_folder(
     destination = _Destination(folder, request, inputs, force, folder)
     if any(folder.is_dir() and folder.samefile(path) for path in destination.inputs):
         raise InputError(f"{folder} is the input, and the results would mix with it. Choose another folder with -o.")
-    destination.check(path for name in (*_ALWAYS_WRITTEN, *names) for path in folder.glob(name))
+    expected = {path for name in (*_ALWAYS_WRITTEN, *names) for path in (folder / name, *folder.glob(name))}
+    destination.check(filter(Path.is_file, sorted(expected)))
     with destination.staging() as staging:
         yield staging
 
@@ -54,9 +55,7 @@ def result_file(
 ) -> Iterator[Path]:
     """Like `results_folder` for a single file: yield a temporary path of the same name."""
     file = Path(out).expanduser()
-    if file.is_dir():
-        raise InputError(f"{file} is a folder, but the result is one file. Give its name with -o.")
-    destination = _Destination(file.parent, request, inputs, force, file)
+    destination = _Destination(file.parent, {"file": file.name, "request": request}, inputs, force, file)
     destination.check([file])
     with destination.staging() as staging:
         yield staging / file.name
@@ -74,6 +73,8 @@ def write_tiff(
     metadata: dict[str, Any] = {"axes": "ZCYX"[-values.ndim :]}
     if values.ndim > 2:
         metadata["mode"] = "composite" if values.shape[-3] == 3 else "grayscale"
+        # Left alone, Fiji stretches each channel by itself, which changes the colours.
+        metadata["Ranges"] = (float(values.min()), float(values.max())) * values.shape[-3]
     if pixel_size is not None:
         metadata["unit"] = unit
     resolution = None if pixel_size is None else (1 / pixel_size, 1 / pixel_size)
@@ -120,7 +121,7 @@ class _Destination:
     def __init__(
         self, folder: Path, request: Mapping[str, Any], inputs: Iterable[AnyPath | None], force: bool, out: Path
     ) -> None:
-        self.inputs = [existing(path) for path in inputs if path is not None]
+        self.inputs = [resolve_source(path) for path in inputs if path is not None]
         self._folder, self._force = folder, force
         files = {path: _files_in(path, out) for path in self.inputs}
         self._protected = {_identity(file) for found in files.values() for file in found.values()}
@@ -130,7 +131,9 @@ class _Destination:
 
     def check(self, paths: Iterable[Path]) -> None:
         """Refuse to replace any of these that exists, unless it is this same result or `force` is set."""
-        files = [path for path in paths if path.is_file()]
+        files = [path for path in paths if path.exists()]
+        if special := [path for path in files if not path.is_file()]:
+            raise InputError(f"{listed(special)} is a folder or a device, where a file must go. Name another with -o.")
         if inputs := [file for file in files if _identity(file) in self._protected]:
             raise InputError(f"The result would overwrite the input {listed(inputs)}. Choose another place with -o.")
         record = self._read_record()
@@ -199,15 +202,10 @@ def _files_in(path: Path, out: Path) -> dict[str, Path]:
     if not path.is_dir():
         return {"": path}
     listing, root, out = Folder(path).listing(), path.resolve(), out.resolve()
-    holds_results = out != root and out.is_relative_to(root)
-    names = [
-        name for name in listing.images if not (holds_results and (root / name).is_relative_to(out) and out.is_dir())
-    ]
-    return {
-        name: path / name
-        for name in names + [name for name in listing.others if root / name != out]
-        if (path / name).is_file()
-    }
+    names = listing.images or [name for name in listing.others if root / name != out]
+    if out.is_dir() and root in out.parents:
+        names = [name for name in names if not (root / name).is_relative_to(out)]
+    return {name: path / name for name in names if (path / name).is_file()}
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,16 +17,16 @@ from taskscope.core.errors import InputError
 from taskscope.core.progress import progress
 from taskscope.io.arrays import StoredArray
 from taskscope.io.atomic import atomic_path
-from taskscope.io.decoding import Decoded, decode, grey_or_rgb
+from taskscope.io.decoding import decode
 from taskscope.io.folders import Folder, Zip
 from taskscope.io.guards import MAX_FILES, MAX_PIXELS, counted, listed, reading, require_at_most
 from taskscope.io.levels import extremes
-from taskscope.kernels.threads import run_in_parallel
+from taskscope.io.pixels import Decoded, grey_or_rgb
+from taskscope.io.threads import map_in_threads
 
 Convert: TypeAlias = Callable[[NDArray[Any]], NDArray[np.float32]]
 
 _INDEX_FORMAT = 1
-_FILES_PER_ROUND = 128
 _CHUNK_BYTES = 32 << 20
 # Reading across a gap this small costs less than starting another read.
 _GAP_BYTES = 256 << 10
@@ -52,7 +52,15 @@ def digest(values: NDArray[Any]) -> int:
 
 def _survey(pixels: NDArray[Any], name: object) -> Survey:
     # Decoders give channels last, so that order is hashed without a copy.
-    return Survey(*pixels.shape, pixels.dtype.name, *extremes(pixels, name), digest(pixels.transpose(1, 2, 0)))
+    content = digest(pixels.transpose(1, 2, 0))
+    channels, height, width = pixels.shape
+    return Survey(channels, height, width, _type_name(pixels.dtype), *extremes(pixels, name), content)
+
+
+@cache
+def _type_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes longer to spell it than a small picture takes to hash."""
+    return dtype.name
 
 
 @dataclass(frozen=True)
@@ -64,41 +72,42 @@ class FileSource:
         return replace(self, names=[self.names[index] for index in indices])
 
     def read(self, indices: NDArray[np.int64], convert: Convert) -> list[NDArray[np.float32]]:
-        return _in_threads(lambda name: convert(self._pixels(name)), [self.names[index] for index in indices])
+        return map_in_threads(lambda name: convert(self._pixels(name)), [self.names[index] for index in indices])
 
     def survey(self, index_folder: Path | None) -> list[Survey]:
         """Decode every file that the index doesn't know as it is now."""
         index = _Index(index_folder, [self.tree.path])
-        problems: dict[str, InputError] = {}
+        problems: dict[str, str] = {}
 
-        def examine(name: str) -> Survey | None:
+        def examine(name: str) -> list[Survey]:
             try:
-                with reading(self.tree.path / name, "an image"):
+                with reading(self._shown(name), "an image"):
                     stamp = self.tree.stamp(name)
-                return index.lookup(name, stamp, lambda: [_survey(self._pixels(name), self.tree.path / name)])[0]
+                return index.lookup(name, stamp, lambda: [_survey(self._pixels(name), self._shown(name))])
             except InputError as problem:
-                problems[name] = problem
-                return None
+                problems[name] = str(problem)
+                return []
+            finally:
+                advance(1)
 
-        found: list[Survey] = []
         try:
             with progress("Checking images", len(self.names)) as advance:
-                for start in range(0, len(self.names), _FILES_PER_ROUND):
-                    names = self.names[start : start + _FILES_PER_ROUND]
-                    found += _in_threads(examine, names)
-                    advance(len(names))
+                found = map_in_threads(examine, self.names)
         finally:
             index.save()
         if problems:
             first, *others = (name for name in self.names if name in problems)
             more = f" {counted(len(others), 'other file')} can't be read either: {listed(others)}." if others else ""
             raise InputError(f"{problems[first]}{more}")
-        return found
+        return [survey for (survey,) in found]
 
     def _pixels(self, name: str) -> NDArray[Any]:
-        shown = f"{self.tree.path}/{name}"
+        shown = self._shown(name)
         with reading(shown, "an image"), self.tree.open(name) as file:
             return grey_or_rgb(decode(file, shown).opaque(), shown)
+
+    def _shown(self, name: str) -> str:
+        return str(self.tree.path / name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,16 +206,6 @@ def _channels_first(pixels: NDArray[Any], array: StoredArray) -> NDArray[Any]:
             f"{array} has shape {array.shape}, but pictures have 1 or 3 channels. Save those that you need."
         )
     return pixels
-
-
-def _in_threads(work: Callable[[str], Any], names: list[str]) -> list[Any]:
-    results: list[Any] = [None] * len(names)
-
-    def fill(start: int, stop: int) -> None:
-        results[start:stop] = map(work, names[start:stop])
-
-    run_in_parallel(fill, len(names))
-    return results
 
 
 class _Index:

@@ -12,9 +12,7 @@ from taskscope.io.labelled import LabelledSet
 
 Indices: TypeAlias = NDArray[np.int64]
 
-_TEST_SHARE = 0.2
-_VALIDATION_SHARE = 0.15
-_PARTS = 3
+_SHARES = {"train": 0.65, "validation": 0.15, "test": 0.2}
 
 
 class Splits(NamedTuple):
@@ -48,17 +46,14 @@ def split(
     usable = _without_copies(labelled, given, notes)
     pools = {name: np.intersect1d(indices, usable) for name, indices in given.items()} or {"train": usable}
     pools = {name: _shuffled(labelled, indices, seed) for name, indices in pools.items()}
-    rest, rare = _set_rare_aside(labelled, pools.pop("train"), _PARTS - len(pools), notes)
-    total = len(rest)
+    rest, rare = _set_rare_aside(labelled, pools.pop("train"), len(_SHARES) - len(pools), notes)
     if folds:
         pools["test"], rest = _fold(labelled, rest, folds, fold)
-    parts = {}
-    for name, size, share in (("test", test_size, _TEST_SHARE), ("validation", validation_size, _VALIDATION_SHARE)):
-        if name in pools:
-            parts[name] = _first(labelled, pools[name], size, name)
-            continue
-        later = 1 + (name == "test" and "validation" not in pools)
-        parts[name], rest = _carve(labelled, rest, size, round(share * total), later, name)
+    sizes = {"test": test_size, "validation": validation_size}
+    parts = {name: _first(labelled, pool, sizes.pop(name), name) for name, pool in pools.items()}
+    defaults = _default_sizes(sizes, train_size, len(rest))
+    for place, (name, size) in enumerate(sizes.items()):
+        parts[name], rest = _carve(labelled, rest, size, defaults.get(name, 0), len(sizes) - place, name)
     train = _first(labelled, np.concatenate([rest, rare]), train_size, "train")
     if (used := len(train) + sum(map(len, parts.values()))) < len(usable):
         notes.append(f"The sizes asked for use {used:,} of the {len(usable):,} images.")
@@ -131,7 +126,7 @@ def _set_rare_aside(labelled: LabelledSet, indices: Indices, needed: int, notes:
             + " ".join([*notes, f"Add images to: {rare or listed(labelled.classes)}."])
         )
     if rare:
-        notes.append(f"Classes with fewer than {needed} different images are trained on but not tested: {rare}.")
+        notes.append(f"Classes with fewer than {needed} different images keep them all for training: {rare}.")
     return indices[~is_rare], indices[is_rare]
 
 
@@ -141,6 +136,14 @@ def _fold(labelled: LabelledSet, indices: Indices, folds: int, fold: int) -> tup
     by_class = indices[labelled.labels[indices].argsort(kind="stable")]
     is_held_out = np.isin(indices, by_class[fold::folds])
     return indices[is_held_out], indices[~is_held_out]
+
+
+def _default_sizes(sizes: dict[str, int | None], train_size: int | None, count: int) -> dict[str, int]:
+    """The sizes left open share what the stated ones leave of `count`, and give way to a large `train_size`."""
+    shares = {name: _SHARES[name] for name, size in sizes.items() if size is None}
+    held_out, left = sum(shares.values()), count - sum(filter(None, sizes.values()))
+    room = min(left * held_out / (held_out + _SHARES["train"]), left - (train_size or 0))
+    return {name: int(room * share / held_out + 1e-6) for name, share in shares.items()}
 
 
 def _carve(

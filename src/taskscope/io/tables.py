@@ -1,15 +1,13 @@
 """One reader for every table that users bring, and a writer that spreadsheets can't mistake for formulas."""
 
 import csv
-import io
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,13 +15,20 @@ from numpy.typing import NDArray
 
 from taskscope.core.errors import InputError
 from taskscope.io.atomic import atomic_path
-from taskscope.io.guards import AnyPath
-from taskscope.io.numbers import decimal_marks, is_number, parse_number
+from taskscope.io.cells import (
+    SAMPLE_ROWS,
+    find_delimiter,
+    find_header,
+    has_decimal_commas,
+    heading_key,
+    is_comment,
+    split_rows,
+    uncommented,
+)
+from taskscope.io.guards import AnyPath, counted
+from taskscope.io.numbers import decimal_marks, is_missing, is_number, parse_number
 from taskscope.io.text import UNREADABLE, read_text
 
-_SAMPLE_ROWS = 200
-_MISSING = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none"}
-_COMMA_NUMBER = re.compile(r"[-+]?\d+(,\d+)?(e[-+]?\d+)?", re.IGNORECASE)
 _FORMULA = re.compile(r"\s*[-+=@]|[\t\r]")
 
 
@@ -37,6 +42,10 @@ class Table:
     rows: list[list[str]]
     lines: list[int]
     delimiter: str
+    notes: list[str]
+    """A sentence on the lines above the data that were passed over, if any were."""
+    margin: int
+    """How many empty columns lie to the left of the table."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -48,7 +57,9 @@ class Table:
     def find(self, *aliases: str) -> int | None:
         """The column under the first of these headings that is there. "row_mm" also finds "Row (mm)"."""
         for alias in aliases:
-            columns = [column for column, heading in enumerate(self.header) if _key(heading) == _key(alias)]
+            columns = [
+                column for column, heading in enumerate(self.header) if heading_key(heading) == heading_key(alias)
+            ]
             if len(columns) > 1:
                 raise InputError(f"{self.name} has {len(columns)} columns named {alias!r}. Keep one, or rename them.")
             if columns:
@@ -85,7 +96,9 @@ class Table:
         heading = f" ({self.header[column]})" if self.header and self.header[column] else ""
         cell = self.rows[row][column]
         quoted = repr(cell[:60]) if cell else "the cell"
-        return InputError(f"{self.name}, line {self.lines[row]}, column {column + 1}{heading}: {quoted} {problem}.")
+        return InputError(
+            f"{self.name}, line {self.lines[row]}, column {self.margin + column + 1}{heading}: {quoted} {problem}."
+        )
 
     @cached_property
     def _marks(self) -> set[str]:
@@ -109,7 +122,7 @@ class Table:
         return values.reshape(len(self), len(columns))
 
     def _number(self, cell: str, allow_empty: bool, allow_infinite: bool) -> float:
-        if cell.lower() in _MISSING:
+        if is_missing(cell):
             if allow_empty:
                 return math.nan
             raise ValueError(f"is {'not a number' if cell else 'empty'}. Fill in the value")
@@ -122,7 +135,7 @@ class Table:
 
 def read_table(path: AnyPath, *, expect: Iterable[str] = ()) -> Table:
     """Read a table of two or more columns. `expect` lists headings that tell the header from any title above it."""
-    return parse_table(read_text(path), str(path), expect=expect)
+    return _without_split_decimals(parse_table(read_text(path), str(path), expect=expect))
 
 
 def read_numbers(path: AnyPath) -> NDArray[np.float64]:
@@ -132,19 +145,23 @@ def read_numbers(path: AnyPath) -> NDArray[np.float64]:
 
 def read_number_table(path: AnyPath) -> Table:
     """Like `read_table`, where a single column is allowed too: a comma may then be a decimal mark."""
-    text = read_text(path)
-    table = parse_table(text, str(path))
-    if table.delimiter == "," and table.width == 2 and len(table.header) < 2 and _is_one_column(table):
-        return _build(text, str(path), ";", set())
-    return table
+    text, name = read_text(path), str(path)
+    table = parse_table(text, name)
+    if table.delimiter != "," or table.width != 2 or table.header:
+        return _without_split_decimals(table)
+    is_one_column = has_decimal_commas(table.rows)
+    if is_one_column is None:
+        raise InputError(
+            f"{name}, line {table.lines[0]}: {','.join(table.rows[0])!r} is ambiguous: it could be one number with a "
+            "decimal comma, or two whole numbers. Write decimal points, or add a header such as first,second."
+        )
+    return _build(text, name, "\t", set()) if is_one_column else table
 
 
 def parse_table(text: str, name: str, *, expect: Iterable[str] = ()) -> Table:
-    expected = {_key(heading) for heading in expect}
-    try:
-        return _build(text, name, _delimiter(text, expected), expected)
-    except csv.Error as error:
-        raise InputError(f"{name} can't be read as a table ({error}). Check that every quote is closed.") from None
+    """Like `read_table`, for the text of the file `name`."""
+    expected = set(map(heading_key, expect))
+    return _build(text, name, find_delimiter(text, expected), expected)
 
 
 def write_csv(path: AnyPath, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -159,111 +176,61 @@ def write_csv(path: AnyPath, header: Sequence[str], rows: Iterable[Sequence[Any]
         csv.writer(file).writerows([cell(value) for value in row] for row in chain([header], rows))
 
 
-def _key(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.casefold().replace("\u03bc", "u"))
-
-
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Line numbers and cells, without empty rows or empty cells at a row's end."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            yield reader.line_num, cells
-
-
-def _delimiter(text: str, expected: set[str]) -> str:
-    """The delimiter that reveals the expected headings, or else the first that splits most of the rows of data."""
-    lines = list(islice((line[:4096] for line in io.StringIO(text) if line.strip()), _SAMPLE_ROWS))
-    # Titles are prose, so where there are lines of numbers, those decide.
-    data = [line for line in lines if re.match(r"""[\s"]*[-+]?[.,]?\d""", line)] or lines
-    sample = "".join(line.rstrip("\n") + "\n" for line in lines)
-
-    def merit(delimiter: str) -> tuple[int, bool]:
-        headings = max((_matches(cells, expected) for _, cells in _rows(sample, delimiter)), default=0)
-        splits = sum(delimiter in re.sub('"[^"]*"', "x", line).strip(" \n") for line in data)
-        return headings if headings > 1 else 0, 2 * splits > len(data)
-
-    best = max("\t;,| ", key=merit)
-    # In "1,5 2,5" the commas are decimal, but in "1, 5, 2, 5" they aren't.
-    if best == "," and all(re.search(r"\d +[-+]?\d", line) and all(map(is_number, line.split())) for line in data):
-        return " "
-    return best if any(merit(best)) else ","
-
-
-def _matches(cells: list[str], expected: set[str]) -> int:
-    return len(expected.intersection(map(_key, cells))) if expected else 0
-
-
-def _holds_data(cells: list[str]) -> bool:
-    # A mistyped first value must be reported, not passed over as a title.
-    starts_with_value = re.fullmatch(r"[-+]?[.,]?\d[^\s/:]*|[-+]?inf|nan", cells[0], re.IGNORECASE) is not None
-    is_value = is_number(cells[0]) or (starts_with_value and not re.match(r"\d+-\d+-\d", cells[0]))
-    return is_value or 2 * sum(map(is_number, cells[:_SAMPLE_ROWS])) > len(cells[:_SAMPLE_ROWS])
-
-
-def _find_header(rows: list[list[str]], expected: set[str]) -> tuple[list[str], int]:
-    """The header, and the place of the first row of data."""
-    best = max(range(len(rows)), key=lambda place: _matches(rows[place], expected))
-    if _matches(rows[best], expected):
-        return rows[best], best + 1
-    # This is how pandas heads columns that have no names.
-    if len(rows) > 1 and rows[0] == ["", *map(str, range(len(rows[0]) - 1))]:
-        return rows[0], 1
-    start = next((place for place, cells in enumerate(rows) if _holds_data(cells)), None)
-    if start is None:
-        width = Counter(map(len, rows)).most_common(1)[0][0]
-        place = next(place for place, cells in enumerate(rows) if len(cells) >= width)
-        return rows[place], place + 1
-    above = rows[start - 1] if start else []
-    return (above if len(above) == len(rows[start]) else []), start
-
-
 def _build(text: str, name: str, delimiter: str, expected: set[str]) -> Table:
-    numbered = list(_rows(text, delimiter))
-    header, start = _find_header([cells for _, cells in numbered[:_SAMPLE_ROWS]], expected) if numbered else ([], 0)
-    if header and header[0].startswith("#"):
-        header = [header[0].lstrip("# "), *header[1:]][delimiter == " " and header[0] == "#" :]
-    numbered = [(line, cells) for line, cells in numbered[start:] if not _is_comment(cells) and cells != header]
-    if not numbered:
+    numbered = _numbered_rows(text, name, delimiter)
+    sample = [cells for _, cells in numbered[:SAMPLE_ROWS]]
+    place, start = find_header(sample, delimiter, expected) if sample else (None, 0)
+    data = [(line, cells) for line, cells in numbered[start:] if not is_comment(cells)]
+    if not data:
         raise InputError(f"{name} has no rows of data. Check that it is the right file.")
-    width = len(header) or max(len(cells) for _, cells in numbered)
-    for line, cells in numbered:
+    header = [] if place is None else uncommented(sample[place])
+    width = len(header) or max(len(cells) for _, cells in data)
+    for line, cells in data:
         if len(cells) > width:
-            remedy = {",": "A decimal comma, or a comma in text,", " ": "A space in text"}.get(
-                delimiter, "A separator in text"
-            )
+            cause = "A decimal comma, or a comma in text," if delimiter == "," else "A separator in text"
             raise InputError(
-                f"{name}, line {line}, has {len(cells)} cells, but the header has {width}. {remedy} splits a cell: "
+                f"{name}, line {line}, has {len(cells)} cells, but the header has {width}. {cause} splits a cell: "
                 "put the cell in quotes, or give every column a heading."
             )
         cells += [""] * (width - len(cells))
-    return Table(name, header, [cells for _, cells in numbered], [line for line, _ in numbered], delimiter)
-
-
-def _is_comment(cells: list[str]) -> bool:
-    return (
-        cells[0] == "#"
-        or cells[0].startswith("# ")
-        or (cells[0].startswith("#") and len(cells) == 1 and "!" not in cells[0] and "/" not in cells[0])
+    # Printouts, and files that were joined, repeat their header.
+    data = [(line, cells) for line, cells in data if cells != header] or data
+    filled = (
+        column for column in range(width) if any(header[column : column + 1]) or any(row[column] for _, row in data)
     )
+    margin = next(filled)
+    rows = [cells[margin:] if margin else cells for _, cells in data]
+    titles = sample[: start if place is None else place]
+    notes = [f"Passed over {counted(len(titles), 'line')} above the data in {name}."] if titles else []
+    return Table(name, header[margin:], rows, [line for line, _ in data], delimiter, notes, margin)
 
 
-def _is_one_column(table: Table) -> bool:
-    """Whether lines such as 12,5 are single numbers with a decimal comma, rather than pairs of whole numbers."""
-    joined = [",".join(filter(None, row)) for row in table.rows]
-    if 10 * sum(_COMMA_NUMBER.fullmatch(line) is not None for line in joined) < 9 * len(joined):
-        return False
-    fractions = [row[1].lower() for row in table.rows]
-    if table.header or any(not part or re.match(r"0\d|\d+e", part) for part in fractions):
-        return True
-    # Decimals are either padded to one length or have no trailing zeros; and a counter is no whole part.
-    is_counted = [row[0] for row in table.rows] in ([str(n + first) for n in range(len(table))] for first in (0, 1))
-    if is_counted or (len(set(map(len, fractions))) > 1 and any(re.fullmatch(r"\d+0", part) for part in fractions)):
-        return False
-    raise InputError(
-        f"{table.name}, line {table.lines[0]}: {joined[0]!r} is ambiguous: it could be one number with a decimal comma "
-        "or two whole numbers. Add a header line with one name, such as value, or with two, such as first,second."
-    )
+def _numbered_rows(text: str, name: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    try:
+        numbered = list(split_rows(text, delimiter))
+    except csv.Error as error:
+        raise InputError(f"{name} can't be read as a table ({error}). Check that every quote is closed.") from None
+    if numbered and "\n" in numbered[-1][1][-1] and text.count('"') % 2:
+        line = numbered[-2][0] + 1 if len(numbered) > 1 else 1
+        raise InputError(f"{name}, line {line}, opens a quote that is never closed. Close or remove it.")
+    if delimiter == " ":
+        return [
+            (line, [f"# {cells[1]}", *cells[2:]] if cells[0] == "#" and cells[1:] else cells)
+            for line, cells in numbered
+        ]
+    return numbered
+
+
+def _without_split_decimals(table: Table) -> Table:
+    """Without a header to count against, only a leading zero betrays 0,05 among commas that separate."""
+    if table.delimiter == "," and not table.header and table.width > 2:
+        for row, cells in enumerate(table.rows[:SAMPLE_ROWS]):
+            for column in range(1, min(table.width, SAMPLE_ROWS)):
+                if re.fullmatch(r"0\d+", cells[column]) and re.fullmatch(r"-?(0|[1-9]\d*)", cells[column - 1]):
+                    raise table.error(
+                        row,
+                        column,
+                        "is ambiguous: commas seem to mark decimals and to separate cells. "
+                        "Write decimal points, or separate with semicolons",
+                    )
+    return table

@@ -40,13 +40,13 @@ def read_toml(path: AnyPath) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"line (\d+)", str(error))
         line = lines[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
-        raise InputError(f"{path} is not valid TOML: {error}: {line.strip()[:120]}\n{_remedy(line)}") from None
+        raise InputError(f"{path} is not valid TOML: {error}: {line.strip()[:120]}. {_remedy(line)}") from None
     except RecursionError:
         raise InputError(f"{path} nests its brackets too deeply to be read. Check that they are closed.") from None
     # "data\new" is valid TOML, but its \n is a line break.
     for number, line in enumerate(lines, 1):
         if any(re.match(r'"[^"]*(?<!\\)(\\\\)*\\[btnfr]', part) for part in re.findall(_QUOTED, line)):
-            raise InputError(f"{path}, line {number}: {line.strip()[:120]}\n{_remedy(line)}")
+            raise InputError(f"{path}, line {number}: {line.strip()[:120]}. {_remedy(line)}")
     return settings
 
 
@@ -54,6 +54,8 @@ def _remedy(line: str) -> str:
     bare = re.sub(_QUOTED, "", line)
     if re.search(_CURLY_QUOTES, bare):
         return 'It has curly quotes, as word processors make them. Type straight ones: "text".'
+    if "\N{NO-BREAK SPACE}" in bare:
+        return "It has a no-break space, as text copied from a web page may. Type the spaces again."
     if "\\" in line:
         return "In double quotes a backslash starts an escape. Write a Windows path with / or in 'single quotes'."
     if re.search(r"\d,\d", bare):

@@ -21,12 +21,19 @@ VARIANCE_FLOOR = 2 * 0.03**2
 
 def mean_similarity(images: torch.Tensor, reference: torch.Tensor, span: float) -> torch.Tensor:
     """The SSIM of each of the float (N, C, H, W) `images`, whose black and white lie `span` apart."""
-    if choose_backend(images, reference) != "numba":
+    backend = choose_backend(images, reference)
+    if backend == "torch" or not len(images):
         return _similarity_map(images, reference, span).mean((1, 2, 3))
-    from taskscope.metrics.similarity_numba import plane_similarity
+    first, second = (values.detach().float().contiguous().flatten(0, 1) for values in (images, reference))
+    if backend == "triton":
+        from taskscope.metrics import similarity_triton
 
-    planes = (values.float().contiguous().flatten(0, 1).numpy(force=True) for values in (images, reference))
-    return torch.from_numpy(plane_similarity(*planes, span).reshape(images.shape[:2]).mean(1)).to(images.dtype)
+        planes = similarity_triton.plane_similarity(first, second, span)
+    else:
+        from taskscope.metrics import similarity_numba
+
+        planes = torch.from_numpy(similarity_numba.plane_similarity(first.numpy(), second.numpy(), span))
+    return planes.view(images.shape[:2]).mean(1).to(images.dtype)
 
 
 def _similarity_map(images: torch.Tensor, reference: torch.Tensor, span: float) -> torch.Tensor:

@@ -1,0 +1,58 @@
+"""From the channels that a file stores to the picture that they show. Everything here is (C, H, W)."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from taskscope.core.errors import InputError
+
+# 8-bit values become 16-bit ones by this factor.
+_WIDENING = 257
+
+
+class Decoded(NamedTuple):
+    """Pixels in the file's number type. Where there is an alpha channel, it is the last."""
+
+    pixels: NDArray[Any]
+    has_alpha: bool = False
+
+    def opaque(self) -> NDArray[Any]:
+        """The picture as a viewer shows it on a white page."""
+        if not self.has_alpha:
+            return self.pixels
+        colour, alpha = self.pixels[:-1], self.pixels[-1]
+        # Programs that don't use the channel fill it with one value, which may be zero.
+        if alpha.min() == alpha.max():
+            return colour
+        white = np.float32(1 if colour.dtype.kind == "f" else np.iinfo(colour.dtype).max)
+        blended = white + (colour - white) * (alpha / white)
+        return np.asarray(blended if colour.dtype.kind == "f" else np.rint(blended), colour.dtype)
+
+
+def upright(pixels: NDArray[Any], orientation: object) -> NDArray[Any]:
+    """Undo the turn or mirroring that an EXIF or TIFF orientation records."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(1, 2)
+    row_step = -1 if orientation in (3, 4, 7, 8) else 1
+    column_step = -1 if orientation in (2, 3, 6, 7) else 1
+    return pixels[:, ::row_step, ::column_step]
+
+
+def grey_or_rgb(pixels: NDArray[Any], name: object) -> NDArray[Any]:
+    """The simplest exact form of opaque pixels, so that a picture is the same however it was saved."""
+    if len(pixels) > 3:
+        raise InputError(f"{name} has {len(pixels)} channels, but a picture has 1 to 3. Save those that you need.")
+    # A sample rules out most pictures at almost no cost.
+    parts = (np.s_[:, ::16, ::16], np.s_[:])
+    if len(pixels) == 2:
+        pixels = np.concatenate([pixels, np.zeros_like(pixels[:1])])
+    elif len(pixels) == 3 and all((pixels[part][1:] == pixels[part][0]).all() for part in parts):
+        pixels = pixels[:1]
+    if pixels.dtype == np.uint16 and not any((pixels[part] % _WIDENING).any() for part in parts):
+        return (pixels // _WIDENING).astype(np.uint8)
+    return pixels
+
+
+def describe_pixels(shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
+    return f"{shape[1]} rows x {shape[2]} columns of {shape[0]}-channel {dtype.name}"
