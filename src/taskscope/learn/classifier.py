@@ -82,7 +82,7 @@ def build_classifier(recipe: Recipe, shape: ImageShape, classes: Sequence[str], 
             classifier.head = nn.Linear(width, len(classes))
     if not recipe.is_foreign:
         classifier.layout = torch.channels_last
-        classifier.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        classifier.to(memory_format=torch.channels_last)
     return classifier.eval()
 
 

@@ -1,5 +1,7 @@
 """Probes: closed-form classifiers that show, without training, how much of the class a condition's pictures keep."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.nn import functional
 
@@ -8,7 +10,7 @@ from taskscope.learn.training import Examples
 
 PROBES = ("features", "pixels")
 _PIXEL_SIDE = 16
-_PENALTIES = 0.03, 0.1, 0.3, 1.0, 3.0
+_PENALTIES_PER_FEATURE = 0.03, 0.1, 0.3, 1.0, 3.0
 
 
 def probe_scores(clean_classifier: Classifier, parts: list[Examples], labels: torch.Tensor) -> torch.Tensor:
@@ -19,26 +21,27 @@ def probe_scores(clean_classifier: Classifier, parts: list[Examples], labels: to
 
     views = clean_classifier.features, pixels
     features = (torch.cat([clean_classifier.read(part, view) for part in parts]) for view in views)
-    return torch.stack([ridge_accuracy(each, labels.to(each.device)) for each in features])
+    return torch.stack([_ridge_accuracy(each, labels.to(each.device)) for each in features])
 
 
-def ridge_accuracy(features: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    """Leave-one-out accuracy of ridge regression from (N, F) features to one-hot labels, at the best penalty."""
-    centred = features.double() - features.double().mean(0)
-    scaled = centred / (centred.square().mean(0) + 0.1 * centred.square().mean() + 1e-20).sqrt()
-    count, width = scaled.shape
+def left_out_scores(features: torch.Tensor, labels: torch.Tensor, penalties: Sequence[float]) -> torch.Tensor:
+    """Ridge regression from (N, F) features to one-hot labels, each row fitted without itself: (penalty, N, class)."""
+    centred = features - features.mean(0)
+    count, width = centred.shape
     if width < count:
-        strengths, axes = torch.linalg.eigh(scaled.T @ scaled)
-        components = scaled @ axes / strengths.clamp(min=1e-12).sqrt()
+        strengths, axes = torch.linalg.eigh(centred.T @ centred)
+        components = centred @ axes / strengths.clamp(min=1e-12).sqrt()
     else:
-        strengths, components = torch.linalg.eigh(scaled @ scaled.T)
-    wanted = functional.one_hot(labels).double()
-    projected = components.T @ (wanted - wanted.mean(0))
-    accuracies = []
-    for penalty in _PENALTIES:
-        kept = strengths.clamp(min=0) / (strengths.clamp(min=0) + penalty * width)
-        residual = wanted - wanted.mean(0) - components @ (kept[:, None] * projected)
-        leverage = components.square() @ kept + 1 / count
-        left_out = wanted - residual / (1 - leverage).clamp(min=1e-9)[:, None]
-        accuracies.append((left_out.argmax(1) == labels).double().mean())
-    return torch.stack(accuracies).max()
+        strengths, components = torch.linalg.eigh(centred @ centred.T)
+    wanted = functional.one_hot(labels).to(features.dtype)
+    kept = strengths.clamp(min=0) / (strengths.clamp(min=0) + features.new_tensor(penalties)[:, None])
+    fitted = wanted.mean(0) + components @ (kept[..., None] * (components.T @ (wanted - wanted.mean(0))))
+    leverage = kept @ components.square().T + 1 / count
+    return wanted - (wanted - fitted) / (1 - leverage[..., None])
+
+
+def _ridge_accuracy(features: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    variance = features.double().var(0)
+    scaled = features.double() / (variance + 0.1 * variance.mean() + 1e-20).sqrt()
+    scores = left_out_scores(scaled, labels, [penalty * scaled.shape[1] for penalty in _PENALTIES_PER_FEATURE])
+    return (scores.argmax(2) == labels).double().mean(1).max()

@@ -37,7 +37,7 @@ def regress_table(path: Path) -> dict[str, Any]:
         notes.append(f"Averaged the seeds and folds of each of {counted(len(groups), 'condition')}.")
     first = [rows[0] for rows in groups.values()]
     means = [np.nanmean(accuracy[rows]) if np.isfinite(accuracy[rows]).any() else np.nan for rows in groups.values()]
-    regression = regress(psnr[first], ssim[first], means)
+    regression = regress(psnr[first], ssim[first], np.array(means))
     predictions = [
         {
             "line": table.lines[row],

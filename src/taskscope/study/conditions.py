@@ -98,8 +98,8 @@ def sweep(table: Mapping[str, Any], *, whole: Sequence[str] = ()) -> Iterator[tu
         if not values:
             raise InputError(f"{key} is an empty list. Give it at least one value.")
     _require_few(prod(len(values) for values in lists.values()))
-    for values in product(*lists.values()):
-        yield {**table, **dict(zip(lists, values, strict=True))}, [key for key in lists if len(lists[key]) > 1]
+    for chosen in product(*lists.values()):
+        yield {**table, **dict(zip(lists, chosen, strict=True))}, [key for key in lists if len(lists[key]) > 1]
 
 
 def label(settings: Mapping[str, Any], keys: Sequence[str]) -> list[str]:

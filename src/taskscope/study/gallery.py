@@ -49,8 +49,8 @@ def collect_gallery(trial: Trial, summary: Record) -> tuple[Record, Arrays]:
 def _featured(trial: Trial, summary: Record) -> list[Condition]:
     """The recommended condition, and the trained one that does worst."""
     trained = [record for record in summary["conditions"][1:] if record["accuracy"] is not None]
-    worst = min(trained, key=lambda record: record["accuracy"], default={}).get("condition")
-    names = dict.fromkeys([summary["recommendation"]["condition"], worst])
+    worst = [record["condition"] for record in sorted(trained, key=lambda record: record["accuracy"])[:1]]
+    names = dict.fromkeys([summary["recommendation"]["condition"], *worst])
     return [each for name in names for each in trial.trained if each.name == name]
 
 

@@ -83,10 +83,8 @@ class Imaging:
             at_full_size = is_first and self._takes_originals(step, source)
             for index, read in enumerate(reads):
                 # Noise is keyed by a sample's content, so adding or renaming files changes no other picture.
-                keys = (read.digests[:, None] + np.arange(copies, dtype=np.uint64)).ravel()
-                work = _Apply(
-                    step, Noise(self.seed, keys.tolist(), stream), [fit.name for fit in fits], source.is_8_bit
-                )
+                keys = [(digest + copy) % 2**64 for digest in read.digests.tolist() for copy in range(copies)]
+                work = _Apply(step, Noise(self.seed, keys, stream), [fit.name for fit in fits], source.is_8_bit)
                 name = identity, self.seed, stream, read.digests
                 if at_full_size:
                     stages[index] = stage("pictures", name, partial(work.on_originals, read), fits, local=True)
@@ -188,11 +186,13 @@ class _Apply:
         def apply(rows: torch.Tensor, pictures: torch.Tensor) -> torch.Tensor:
             context = StepContext(replace(self.noise, samples=keys[rows.numpy()].tolist()), fitted)
             with torch.no_grad():
-                return self.step.apply(pictures.to(device), context).unflatten(0, (len(rows), -1))
+                made = self.step.apply(pictures.to(device), context)
+            return made.reshape(len(rows), -1, *made.shape[1:])
 
-        order, results, seconds = [], [], 0.0
+        order: list[torch.Tensor] = []
+        results, seconds = [], 0.0
         for rows, pictures in batches:
-            if not results:
+            if not order:
                 apply(rows[:1], pictures[:1])  # So that compiling doesn't count as the condition's cost.
             start = time.perf_counter()
             results.append(quantise(apply(rows, pictures), self.is_8_bit))

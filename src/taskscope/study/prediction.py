@@ -52,7 +52,8 @@ def predict(scores: Floats, accuracy: Floats, families: Sequence[str]) -> Predic
         extrapolated[row] = outside or (row != 0 and all(families[other] != families[row] for other in others))
     deviation = np.sqrt(np.mean((predicted - accuracy)[fitted] ** 2 / (1 + leverage[fitted])))
     half_width = stdtrit(len(fitted) - 2, 0.975) * deviation * np.sqrt(1 + leverage)
-    return Predictions(*(np.clip(predicted + side * half_width, 0, 1) for side in (0, -1, 1)), extrapolated)
+    middle, low, high = np.clip([predicted, predicted - half_width, predicted + half_width], 0, 1)
+    return Predictions(middle, low, high, extrapolated)
 
 
 def predict_by_mean(accuracy: Floats) -> Floats:

@@ -68,7 +68,8 @@ def margin(trial: Trial, condition: Condition, split: Split) -> Estimate:
     answers = trial.answers(condition, split)
     if goal.min_accuracy is not None:
         found = scorer.estimate(answers)
-        return Estimate(*(round(value - goal.min_accuracy, 12) for value in found[:3]), found.error)  # type: ignore[call-arg]
+        value, low, high = (round(value - goal.min_accuracy, 12) for value in found[:3])
+        return Estimate(value, low, high, found.error)
     drop = scorer.drop(answers, trial.answers(CLEAN, split))
     return Estimate(
         round(goal.allowed_drop - drop.value, 12),

@@ -29,7 +29,7 @@ class Scorer:
     @cached_property
     def _weights(self) -> NDArray[np.float64]:
         weights = 1 / np.bincount(self.labels)[self.labels] if self.balanced else np.ones(len(self.labels))
-        return weights / weights.sum()
+        return weights / float(weights.sum())
 
     @cached_property
     def _resampled_weights(self) -> NDArray[np.float32]:
@@ -38,7 +38,8 @@ class Scorer:
         weights = np.empty((_DRAWS, count), np.float32)
         for row in weights:
             row[:] = np.bincount(generator.integers(count, size=count), minlength=count) * self._weights
-        return weights / weights.sum(1, keepdims=True)
+        weights /= weights.sum(1, keepdims=True)
+        return weights
 
     def accuracy(self, answers: NDArray[np.int64]) -> float:
         return round(float(np.mean((answers == self.labels) @ self._weights)), 12)

@@ -1,0 +1,77 @@
+"""The training loop beside a plain PyTorch one."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+
+import torch
+from torch.nn import functional
+
+from benchmarks.harness import Row, seconds
+from taskscope.core.resize import resize
+from taskscope.core.step import ImageShape
+from taskscope.io.labelled import open_labelled
+from taskscope.learn.classifier import Classifier, build_classifier, has_bfloat16, training_job
+from taskscope.learn.recipe import Recipe
+from taskscope.learn.training import Training, train
+
+TEST_IMAGES = 1000
+
+
+def plain_loop(model: Classifier, pictures: torch.Tensor, labels: torch.Tensor, training: Training) -> None:
+    """Float32, PyTorch's default memory layout and optimiser, with the data already on the device."""
+    model.layout = torch.contiguous_format
+    model.to(memory_format=torch.contiguous_format).train()
+    optimizer = torch.optim.AdamW(model.parameters(), training.learning_rate, weight_decay=training.weight_decay)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, training.learning_rate, training.steps, pct_start=0.15, cycle_momentum=False
+    )
+    for _ in range(training.steps * training.batch_size // len(labels)):
+        for batch in torch.randperm(len(labels), device=labels.device).split(training.batch_size):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(pictures[batch]), labels[batch]).backward()
+            optimizer.step()
+            schedule.step()
+    model.eval()
+
+
+def compare(work: str, recipe: Recipe, side: int, count: int, runs: int, device: str, target: float | None) -> Row:
+    data = open_labelled("builtin:fashion-mnist")
+    pictures = torch.stack([torch.from_numpy(each) for each in data.read(range(count + TEST_IMAGES))])
+    pictures = resize(pictures, (side, side), "bilinear").to(device)
+    labels = torch.from_numpy(data.labels[: len(pictures)]).to(device)
+    examples = pictures[:count], labels[:count]
+
+    def prepared(recipe: Recipe, runs: int) -> tuple[list, list[Classifier]]:
+        shape = ImageShape(1, side, side)
+        models = [build_classifier(recipe, shape, data.classes, seed).to(device) for seed in range(runs)]
+        return [training_job(model, recipe, *examples, seed, None) for seed, model in enumerate(models)], deepcopy(
+            models
+        )
+
+    def accuracy(models: list[Classifier]) -> str:
+        correct = [(model.read(pictures[count:]).argmax(1) == labels[count:]).float().mean() for model in models]
+        return f"{100 * sum(correct) / len(correct):.1f} %"
+
+    # The first round, of one epoch, warms both up.
+    for jobs, copies in (prepared(recipe.model_copy(update={"epochs": 1}), 1), prepared(recipe, runs)):
+        ours = seconds(lambda jobs=jobs: train(*jobs), repeats=1, warm_up=False)
+        plain = seconds(
+            lambda jobs=jobs, copies=copies: [plain_loop(copy, *examples, jobs[0].training) for copy in copies],
+            repeats=1,
+            warm_up=False,
+        )
+    check = f"accuracy {accuracy([job.model for job in jobs])} against {accuracy(copies)}"
+    return Row(work, ours, "plain PyTorch loop", plain, target, check)
+
+
+def cpu() -> Iterator[Row]:
+    fast = has_bfloat16(torch.device("cpu"))
+    work = f"Train at 112 px, {'with' if fast else 'without'} bfloat16"
+    yield compare(f"{work}: `small-cnn`", Recipe(epochs=4, batch_size=32), 112, 640, 1, "cpu", 2 if fast else None)
+    recipe = Recipe(model="resnet18", epochs=4 if fast else 1, batch_size=32)
+    yield compare(f"{work}: `resnet18`", recipe, 112, 320 if fast else 96, 1, "cpu", 2 if fast else None)
+
+
+def gpu() -> Iterator[Row]:
+    recipe = Recipe(model="lenet", epochs=40, batch_size=100, learning_rate=1e-3)
+    yield compare("30 trainings of `lenet` at 28 px, 400 steps each", recipe, 28, 1000, 30, "cuda", 10)

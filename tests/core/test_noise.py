@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+import torch
+
+from taskscope.core.arrays import as_float, require_finite
+from taskscope.core.errors import InputError
+from taskscope.core.noise import Noise, detect
+
+
+def test_a_sample_draws_the_same_in_any_batch():
+    like = torch.zeros(6, 5)
+    whole = Noise(3).normal(like)
+    assert torch.equal(Noise(3)[2:5].normal(like[2:5]), whole[2:5])
+    assert torch.equal(Noise(3, [4, 0]).normal(like[:2]), whole[[4, 0]])
+    assert not torch.equal(Noise(3).stream("other").normal(like), whole)
+
+
+def test_a_detector_adds_shot_and_read_noise():
+    readings = detect(torch.full((4, 20_000), 0.5), Noise(), photons_per_unit=100, read_noise_electrons=5)
+    assert readings.mean() == pytest.approx(0.5, rel=0.01)
+    assert readings.var() == pytest.approx((50 + 5**2) / 100**2, rel=0.02)
+
+
+def test_any_numpy_layout_becomes_floats():
+    values = np.broadcast_to(np.array([0, 65535], ">u2")[::-1], (2, 2))
+    assert as_float(values).tolist() == [[1, 0], [1, 0]]
+    with pytest.raises(InputError, match=r"1 NaN or infinite values in the frames, the first at index \(1,\)"):
+        require_finite(torch.tensor([0, torch.nan]), "the frames")

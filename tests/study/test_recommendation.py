@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+
+from taskscope import study
+from taskscope.study import prediction
+from taskscope.study.statistics import Scorer
+
+
+def test_the_cheapest_passing_condition_is_found_from_a_few_trainings(spec, tmp_path):
+    levels = [2.0, 1.5, 1.1, 0.8, 0.6, 0.08, 0.06, 0.04, 0.02]
+    conditions = [
+        {
+            "name": str(sigma),
+            "steps": [{"kind": "noise", "sigma": sigma}, {"kind": "function", "function": abs, "measurements": cost}],
+        }
+        for cost, sigma in enumerate(levels, 1)
+    ]
+    result = study.run(spec(conditions=conditions, prediction={"train_conditions": 3}), tmp_path)
+    trial, table = result.summary["trials"][0], result.table.set_index("condition")
+    found = trial["recommendation"]
+    assert (found["verdict"], found["condition"], found["cost"]) == ("met", "0.08", 6)
+    assert len(trial["fitted_on"]) == 3
+    assert set(table.index[table["accuracy"].notna()]) == {"clean", *trial["fitted_on"], *found["confirmations"]}
+    assert table["accuracy"].isna().sum() >= 4
+    assert table["predicted_accuracy"].notna().all()
+    assert result.summary["answer"].startswith("Use 0.08: it is the cheapest condition that stays within 2 points")
+    truth = study.run(spec(conditions=conditions), tmp_path).table.set_index("condition")["accuracy"]
+    errors = [(table[column] - truth).abs().mean() for column in ("predicted_accuracy", "predicted_accuracy_mean")]
+    assert errors[0] < errors[1] / 2
+
+
+@pytest.mark.parametrize(
+    ("goal", "verdict", "condition"),
+    [
+        ({"min_accuracy": 0.4, "cost": "sigma"}, "met", "noise sigma=0.8"),
+        ({"max_accuracy_drop": 0.01}, "none", None),
+    ],
+)
+def test_verdicts(spec, tmp_path, goal, verdict, condition):
+    conditions = [{"steps": [{"kind": "noise", "sigma": [3.0, 0.8]}]}]
+    found = study.run(spec(conditions=conditions, goal=goal), tmp_path).summary["recommendation"]
+    assert (found["verdict"], found["condition"]) == (verdict, condition)
+
+
+def test_a_goal_inside_the_interval_cannot_be_told(spec, tmp_path):
+    conditions = [{"steps": [{"kind": "noise", "sigma": 0.8}]}]
+    measured = study.run(spec(conditions=conditions), tmp_path).table.iloc[1]
+    goal = {"min_accuracy": (measured["accuracy"] + measured["validation_accuracy"]) / 2}
+    assert (
+        study.run(spec(conditions=conditions, goal=goal), tmp_path).summary["recommendation"]["verdict"]
+        == "cannot-tell"
+    )
+
+
+def test_equal_costs_go_to_the_lower_na(spec, tmp_path):
+    conditions = [{"steps": [{"kind": "fpm", "na": [0.8, 0.6], "method": "raw"}]}]
+    found = study.run(spec(conditions=conditions, goal={"min_accuracy": 0.5}), tmp_path).summary["recommendation"]
+    assert found["condition"] == "fpm na=0.6 method=raw"
+
+
+def test_training_is_spread_over_the_range_and_the_families():
+    scores = np.array([[0.9], [0.88], [0.3], [0.6], [0.61], [0.89]])
+    assert prediction.choose_conditions(scores, ["", "a", "a", "a", "a", "a"], [0], 2) == [2, 3]
+    assert prediction.choose_conditions(scores, ["", "a", "a", "a", "a", "b"], [0], 2) == [2, 5]
+
+
+def test_no_prediction_sees_its_own_accuracy_and_extrapolation_is_flagged():
+    scores = np.linspace(0.3, 0.9, 7)[:, None] * [1, 0.9]
+    accuracy = np.where(np.arange(7) >= 2, 0.2 + 0.7 * scores[:, 0], np.nan)
+    families = ["a"] * 4 + ["b"] + ["a"] * 2
+    found = prediction.predict(scores, accuracy, families)
+    assert found.accuracy == pytest.approx(0.2 + 0.7 * scores[:, 0], abs=0.02)
+    assert found.extrapolated.tolist() == [True, True, True, False, True, False, True]
+    spoiled = prediction.predict(scores, np.where(np.arange(7) == 3, 0, accuracy), families)
+    assert spoiled.accuracy[3] == found.accuracy[3]
+    assert (spoiled.high - spoiled.low)[5] > (found.high - found.low)[5]
+
+
+def test_intervals_agree_with_the_binomial_and_pairing_narrows_them():
+    generator = np.random.default_rng(0)
+    labels = np.zeros(2000, np.int64)
+    clean = (generator.random((1, 2000)) < 0.2).astype(np.int64)
+    worse = clean | (generator.random((1, 2000)) < 0.02)
+    scorer = Scorer(labels)
+    found, drop = scorer.estimate(clean), scorer.drop(worse, clean)
+    assert found.error == pytest.approx(np.sqrt(found.value * (1 - found.value) / 2000), rel=0.1)
+    assert drop.error == pytest.approx(np.sqrt(drop.value * (1 - drop.value) / 2000), rel=0.1)
+    assert drop.low > 0
+
+
+def test_balanced_accuracy_weighs_classes_equally():
+    labels, answers = np.array([0] * 9 + [1]), np.zeros((1, 10), np.int64)
+    assert [Scorer(labels, balanced).accuracy(answers) for balanced in (False, True)] == [0.9, 0.5]

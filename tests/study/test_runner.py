@@ -1,0 +1,193 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from taskscope import study
+from taskscope.core.errors import InputError
+from taskscope.core.step import Step
+from taskscope.study import pictures
+
+
+def stages(out, kind="*"):
+    return {path.relative_to(out) for path in out.glob(f"store/v1/{kind}/*.safetensors")}
+
+
+def steady(table):
+    return table.drop(columns="cost_seconds")
+
+
+def noise(*sigmas):
+    return [{"steps": [{"kind": "noise", "sigma": list(sigmas)}]}]
+
+
+def test_the_table_and_what_a_second_run_repeats(spec, tmp_path):
+    first = study.run(spec(classifier={"epochs": 8, "seeds": 2}), tmp_path)
+    table = first.table
+    assert table["condition"].tolist() == [
+        name for name in ("clean", "noise sigma=0.02", "noise sigma=1.5") for _ in "ab"
+    ]
+    assert table["seed"].tolist() == [0, 1] * 3
+    assert table["psnr_db"][:3].tolist() == pytest.approx([np.inf, np.inf, 20 * np.log10(1 / 0.02)], abs=0.1)
+    assert table["accuracy"][:4].min() > 0.95 > 0.8 > table["accuracy"][4:].max()
+    saved = pd.read_csv(tmp_path / "results.csv")
+    pd.testing.assert_frame_equal(saved.select_dtypes("number"), table.select_dtypes("number"))
+    assert json.loads((tmp_path / "summary.json").read_text()) == first.summary
+
+    second = study.run(spec(classifier={"epochs": 8, "seeds": 2}), tmp_path)
+    assert second.summary["stages_made"] == 0
+    pd.testing.assert_frame_equal(second.table, table)
+
+    imaged, models = stages(tmp_path, "pictures"), stages(tmp_path, "model")
+    study.run(spec(classifier={"epochs": 1, "model": "three-conv"}), tmp_path)
+    assert stages(tmp_path, "pictures") == imaged
+    assert len(stages(tmp_path, "model") - models) == 3
+
+
+def test_streamed_pictures_give_the_same_table(spec, tmp_path, monkeypatch):
+    in_memory = study.run(spec(), tmp_path / "a").table
+    monkeypatch.setattr(pictures, "batch_size", lambda *_: 1)
+    pd.testing.assert_frame_equal(steady(study.run(spec(), tmp_path / "b").table), steady(in_memory))
+
+
+def test_changing_one_image_remakes_what_depends_on_it(spec, bars_folder, tmp_path):
+    folder = bars_folder("bars/train").parent
+    bars_folder("bars/test", change=lambda picture, _: picture + 1)
+    study_spec, out = spec(data={"source": folder}, conditions=noise(0.1)), tmp_path / "out"
+    study.run(study_spec, out)
+    before = stages(out)
+    Image.new("L", (16, 16), 9).save(folder / "test" / "down" / "1.png")
+    study.run(study_spec, out)
+    assert sorted(path.parent.name for path in stages(out) - before) == ["answers"] * 2 + ["pictures"] * 2
+
+
+def test_a_failed_condition_does_not_lose_the_others(spec, tmp_path):
+    def fussy(images):
+        if len(images) > 2:
+            raise RuntimeError("the lamp broke")
+        return images
+
+    result = study.run(spec(conditions=[{"steps": [fussy]}, *noise(0.02)]), tmp_path)
+    assert result.table["status"].tolist() == ["trained", "failed", "trained"]
+    assert result.summary["failures"] == [
+        {"condition": "fussy", "model": "small-cnn", "error": "RuntimeError: the lamp broke"}
+    ]
+    assert "the lamp broke" in result.report.read_text()
+
+
+def test_an_edited_function_is_run_again(spec, tmp_path):
+    for factor, psnr in ((0.0, 8.0), (1.0, np.inf)):
+        result = study.run(spec(conditions=[{"steps": [lambda images, factor=factor: images * factor]}]), tmp_path)
+        assert result.table["psnr_db"][1] == pytest.approx(psnr, abs=1)
+
+
+def test_a_function_on_another_scale_is_a_failure(spec, tmp_path):
+    result = study.run(spec(conditions=[{"steps": [lambda images: images * 255]}]), tmp_path)
+    assert "Scale them to 0..1" in result.table["error"][1]
+
+
+def test_an_imaged_folder_is_paired_by_name(spec, bars_folder, tmp_path):
+    brighter = bars_folder("brighter", change=lambda picture, _: picture.clip(0, 245) + 10)
+    conditions = [{"steps": [{"kind": "folder", "path": brighter, "measurements": 7}]}]
+    study_spec = spec(data={"source": bars_folder()}, conditions=conditions)
+    row = study.run(study_spec, tmp_path / "out").table.iloc[1]
+    assert (row["psnr_db"], row["cost_measurements"]) == (pytest.approx(20 * np.log10(25.5), abs=0.01), 7)
+    (brighter / "down" / "4.png").unlink()
+    with pytest.raises(InputError, match=r"lacks 1 of the samples, such as down/4\.png"):
+        study.run(study_spec, tmp_path / "out")
+
+
+def test_a_step_is_fitted_on_training_images_alone(spec, tmp_path):
+    fitted_on, applied_to = set(), set()
+
+    class Spy(Step):
+        kind = "spy"
+
+        def fit_size(self):
+            return 10_000
+
+        def fit(self, images, seed):
+            fitted_on.update(image.numpy().tobytes() for image in images)
+            return {"mean": images.mean()}
+
+        def apply(self, images, context):
+            applied_to.update(image.numpy().tobytes() for image in images)
+            return images * 0 + context.fitted["mean"]
+
+    table = study.run(spec(conditions=[{"steps": [Spy()]}]), tmp_path, workers=1).table
+    assert (len(fitted_on), len(applied_to)) == (120, 480)
+    assert table["accuracy"][1] == pytest.approx(1 / 3)
+
+
+def test_test_conditions_cross_with_every_trained_model(spec, tmp_path):
+    def invert(images):
+        return 1 - images
+
+    both = [{"steps": [invert]}]
+    table = study.run(spec(conditions=both, test_conditions=both + noise(0.01)), tmp_path).table
+    accuracy = table.set_index(["condition", "test_condition"])["accuracy"]
+    assert len(accuracy) == 5
+    assert min(accuracy["invert", "invert"], accuracy["clean", "noise sigma=0.01"]) > 0.95
+    assert max(accuracy["clean", "invert"], accuracy["invert", "noise sigma=0.01"]) < 0.8
+
+
+def test_training_sizes_and_folds(spec, bars_file, tmp_path):
+    data = {"source": bars_file, "train_size": [6, 120], "folds": 3}
+    table = study.run(spec(data=data, conditions=noise(0.3)), tmp_path).table
+    assert table.groupby(["train_size", "condition"])["fold"].agg(list).tolist() == [[0, 1, 2]] * 4
+    by_size = table.groupby("train_size")["accuracy"].mean()
+    assert by_size[6] < by_size[120] - 0.1
+
+
+def test_augmentation_and_mixed_sizes(spec, bars_folder, tmp_path):
+    folder = bars_folder(change=lambda picture, number: picture.repeat(1 + number % 2, 0).repeat(2, 1))
+    chain = [{"kind": "resample", "size": 16, "method": "nearest"}, {"kind": "augment", "method": "bilinear"}]
+    result = study.run(spec(data={"source": folder, "image_size": 12}, conditions=[{"steps": chain}]), tmp_path / "out")
+    assert result.table["status"].tolist() == ["trained"] * 2
+    assert "90 pictures were resized to 12 x 12 px." in result.summary["notes"]
+
+
+def test_a_users_module_is_tested_as_it_is(spec, tmp_path):
+    class Lines(nn.Module):
+        def forward(self, pictures):
+            across, down = (pictures.mean(axis).std((1, 2)) for axis in (3, 2))
+            return torch.stack([across, down, torch.full_like(down, 0.15)], 1)
+
+    table = study.run(spec(classifier={"model": Lines()}), tmp_path).table
+    assert table["model"].tolist() == ["Lines"] * 3
+    assert table["accuracy"][:2].tolist() == [1, 1]
+    assert table["accuracy"][2] < 0.5
+    assert not stages(tmp_path, "model")
+
+
+def test_other_files_are_not_overwritten(spec, bars_folder, tmp_path):
+    (tmp_path / "results.csv").write_text("mine")
+    with pytest.raises(InputError, match="--force"):
+        study.run(spec(), tmp_path)
+    assert (tmp_path / "results.csv").read_text() == "mine"
+    folder = bars_folder()
+    with pytest.raises(InputError, match="would mix with the input"):
+        study.run(spec(data={"source": folder}), folder / "out", force=True)
+
+
+def test_the_plan_estimates_the_disk(spec, tmp_path):
+    plan = study.plan(spec())
+    study.run(spec(), tmp_path)
+    assert plan.table["condition"].tolist() == ["clean", "noise sigma=0.02", "noise sigma=1.5"]
+    assert plan.trainings == 3
+    assert plan.disk_bytes == pytest.approx(sum((tmp_path / path).stat().st_size for path in stages(tmp_path)), rel=0.2)
+
+
+def test_a_stored_study_still_opens(tmp_path):
+    shutil.copytree(Path(__file__).parent / "samples" / "v1", tmp_path, dirs_exist_ok=True)
+    assert "noise sigma=0.5" in study.rebuild_report(tmp_path / "out").read_text()
+    stored = pd.read_csv(tmp_path / "out" / "results.csv")
+    result = study.run(tmp_path / "study.toml", tmp_path / "out")
+    assert result.summary["stages_made"] == 0
+    assert result.table["accuracy"].tolist() == stored["accuracy"].tolist()
