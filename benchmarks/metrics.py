@@ -14,6 +14,7 @@ CASES = {
     "2,560 grey images of 28 px": (2560, 1, 28, 28),
     "64 RGB images of 224 px": (64, 3, 224, 224),
     "one grey image of 28 px": (1, 1, 28, 28),
+    "one grey image of 512 px": (1, 1, 512, 512),
     "one RGB image of 2000 x 1500": (1, 3, 1500, 2000),
 }
 SSIM_TARGETS = {"2,560 grey images of 28 px": 10, "64 RGB images of 224 px": 2}
@@ -26,13 +27,15 @@ def noisy_pair(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def each(measure, images: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    return np.array([measure(*pair, data_range=1) for pair in zip(images, reference, strict=True)])
+    return np.array([measure(*pair) for pair in zip(reference, images, strict=True)])
 
 
 def cpu() -> Iterator[Row]:
     from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-    wang = partial(structural_similarity, channel_axis=0, gaussian_weights=True, use_sample_covariance=False)
+    wang = partial(
+        structural_similarity, channel_axis=0, gaussian_weights=True, use_sample_covariance=False, data_range=1
+    )
     for name, ours, theirs in (("SSIM", metrics.ssim, wang), ("PSNR", metrics.psnr, peak_signal_noise_ratio)):
         for case, shape in CASES.items():
             pair = noisy_pair(shape)

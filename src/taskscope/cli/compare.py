@@ -29,7 +29,12 @@ def compare(
     from taskscope.metrics import psnr, ssim
     from taskscope.metrics.similarity import WINDOW
 
-    summary = {"version": __version__, "psnr_db": psnr(judged, truth, data_range=1), "ssim": None, "data_range": span}
+    summary: dict[str, object] = {
+        "version": __version__,
+        "psnr_db": psnr(judged, truth, data_range=1),
+        "ssim": None,
+        "data_range": span,
+    }
     if min(truth.shape[1:]) >= WINDOW:
         summary["ssim"] = ssim(judged, truth, data_range=1)
     else:

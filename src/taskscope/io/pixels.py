@@ -50,7 +50,7 @@ def grey_or_rgb(pixels: NDArray[Any], name: object) -> NDArray[Any]:
     elif len(pixels) == 3 and all((pixels[part][1:] == pixels[part][0]).all() for part in parts):
         pixels = pixels[:1]
     if pixels.dtype == np.uint16 and not any((pixels[part] % _WIDENING).any() for part in parts):
-        return (pixels // _WIDENING).astype(np.uint8)
+        return np.asarray(pixels // _WIDENING, np.uint8)
     return pixels
 
 

@@ -110,7 +110,7 @@ def _limits(values: NDArray[Any]) -> tuple[float, float]:
 
 
 def _draw_scale_bar(axes: "Axes", width: int, pixel_m: float) -> None:
-    from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
+    from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar  # type: ignore[import-untyped]
 
     longest = width * pixel_m / 3
     decade = 10.0 ** math.floor(math.log10(longest))

@@ -96,7 +96,8 @@ def _without_copies(labelled: LabelledSet, given: dict[str, Indices], notes: lis
 def _shuffled(labelled: LabelledSet, indices: Indices, seed: int) -> Indices:
     """Each picture's place follows from its own digest, so adding one doesn't reshuffle the others."""
     mask, factor = np.random.default_rng(seed).integers(2**64, size=2, dtype=np.uint64)
-    return indices[((labelled.digests[indices] ^ mask) * (factor | np.uint64(1))).argsort()]
+    keys: NDArray[np.uint64] = (labelled.digests[indices] ^ mask) * (factor | np.uint64(1))
+    return indices[keys.argsort()]
 
 
 def _ranks(labels: Indices) -> Indices:

@@ -75,7 +75,8 @@ class _ImageStack(Stack):
     def __init__(self, decode: Callable[[int], NDArray[Any]], names: list[str], notes: list[str]) -> None:
         first = decode(0)
         self._decode, self.names, self.notes = decode, names, notes
-        self.shape, self.dtype = (len(names), *first.shape), first.dtype.newbyteorder("=")
+        channels, height, width = first.shape
+        self.shape, self.dtype = (len(names), channels, height, width), first.dtype.newbyteorder("=")
 
     def _fill(self, values: NDArray[Any], frames: list[int], rows: slice, columns: slice) -> None:
         def fill(place: int) -> None:

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
 
-from taskscope.core.arrays import Array, ArrayT, as_float, as_tensor, like, require_finite
+from taskscope.core.arrays import Array, ArrayT, as_float, as_tensor, require_finite
 from taskscope.core.errors import InputError
+from taskscope.kernels.backend import choose_backend
 from taskscope.metrics.similarity import WINDOW, mean_similarity
 
 # Work arrays of this many values stay in the processor's cache; a GPU needs far more to be kept busy.
@@ -21,15 +23,16 @@ _CPU_CHUNK = 1 << 18
 _GPU_CHUNK = 1 << 25
 # Noise and ringing carry floats a little past 1. Values beyond this are counts.
 _FLOAT_PEAK = 16
-_COUNTS = (torch.uint8, torch.uint16)
+_ROWS_SAMPLED = 32
+_WHITES = {torch.uint8: 255, torch.uint16: 65535}
+_KERNEL_TYPES = (*_WHITES, torch.float32, torch.float64)
 
 
 def psnr(images: ArrayT, reference: Array, *, data_range: float | None = None) -> ArrayT:
     """Peak signal-to-noise ratio in dB: 10 log10(range^2 / mean |image - reference|^2). Infinite for equal ones."""
     first, second = _pair(images, reference)
     span = _span(first, second, data_range)
-    values = _per_image(lambda image, truth: _power(image - truth), first, second)
-    return _returned(10 * torch.log10(span**2 / values), images)
+    return _returned(-10 * _mean_squared_error(first, second, span).log10(), images)
 
 
 def ssim(images: ArrayT, reference: Array, *, data_range: float | None = None) -> ArrayT:
@@ -62,6 +65,24 @@ def snr(images: ArrayT, reference: Array, *, fitted: bool = False) -> ArrayT:
         return error / _power(truth).where(error > 0, 1)
 
     return _returned(-10 * torch.log10(_per_image(error_share, *_pair(images, reference))), images)
+
+
+def _mean_squared_error(images: torch.Tensor, reference: torch.Tensor, span: float) -> torch.Tensor:
+    """For each image, in units of `span` squared."""
+    fits_kernel = images.dtype == reference.dtype and images.dtype in _KERNEL_TYPES
+    if not fits_kernel or choose_backend(images, reference) != "numba":
+        return _per_image(lambda image, truth: _power(image - truth), images, reference) / span**2
+    from taskscope.metrics.error_numba import squared_errors
+
+    size = math.prod(images.shape[-3:])
+    sums = squared_errors(
+        *(np.ascontiguousarray(values.numpy(force=True)).reshape(-1, size) for values in (images, reference))
+    )
+    _require_finite_inputs(sums.sum(), images, reference)
+    means = sums / (size * (span * _WHITES.get(images.dtype, 1)) ** 2)
+    return torch.from_numpy(
+        means.astype(np.float64 if images.dtype == torch.float64 else np.float32).reshape(images.shape[:-3])
+    )
 
 
 def _power(values: torch.Tensor) -> torch.Tensor:
@@ -97,11 +118,15 @@ def _pair(images: Array, reference: Array) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _span(images: torch.Tensor, reference: torch.Tensor, data_range: float | None) -> float:
     """The distance from black to white once `as_float` has scaled the values."""
-    counts = reference.dtype in _COUNTS
+    counts = reference.dtype in _WHITES
     if data_range is None:
         floats = images if counts else reference
-        if floats.dtype not in _COUNTS and floats.numel():
-            peak = float((floats.abs() if floats.is_complex() else floats).detach().max())
+        if floats.dtype not in _WHITES and floats.numel():
+            # Some rows are enough to tell counts from fractions, and all would double the time of PSNR.
+            rows = (
+                floats if floats.shape[-2] < 2 * _ROWS_SAMPLED else floats[..., :: floats.shape[-2] // _ROWS_SAMPLED, :]
+            )
+            peak = (rows.abs() if rows.is_complex() else rows).amax().item()
             if _FLOAT_PEAK < peak < math.inf:
                 raise InputError(
                     f"Values of type {floats.dtype} should lie in 0..1, but reach {peak:g}. Scale them, or state "
@@ -110,11 +135,11 @@ def _span(images: torch.Tensor, reference: torch.Tensor, data_range: float | Non
         return 1.0
     if not 0 < data_range < math.inf:
         raise InputError(f"data_range is {data_range}, but it should be a positive number.")
-    if images.dtype != reference.dtype and (counts or images.dtype in _COUNTS):
+    if images.dtype != reference.dtype and (counts or images.dtype in _WHITES):
         raise InputError(
             f"data_range is ambiguous for {images.dtype} against {reference.dtype}. Give both the same number type."
         )
-    return data_range / torch.iinfo(reference.dtype).max if counts else data_range
+    return data_range / _WHITES.get(reference.dtype, 1)
 
 
 def _per_image(
@@ -125,12 +150,19 @@ def _per_image(
     step = max(1, (_CPU_CHUNK if images.is_cpu else _GPU_CHUNK) // picture.numel())
     chunks = (values.reshape(-1, *picture).split(step) for values in (images, reference))
     values = torch.cat([measure(as_float(image), as_float(truth)) for image, truth in zip(*chunks, strict=True)])
-    if not math.isfinite(values.detach().sum()):
-        require_finite(images, "the images")
-        require_finite(reference, "the reference")
+    _require_finite_inputs(float(values.detach().sum()), images, reference)
     return values.reshape(batch)
 
 
+def _require_finite_inputs(total: float, images: torch.Tensor, reference: torch.Tensor) -> None:
+    """A bad input spoils the total of the results, so the inputs are searched only then."""
+    if not math.isfinite(total):
+        require_finite(images, "the images")
+        require_finite(reference, "the reference")
+
+
 def _returned(values: torch.Tensor, images: ArrayT) -> ArrayT:
+    if isinstance(images, torch.Tensor):
+        return cast("ArrayT", values)
     # NumPy's scalar, unlike its array without axes, is a float to `json` and `round`.
-    return cast("ArrayT", like(values if isinstance(images, torch.Tensor) else values.double(), images)[()])
+    return cast("ArrayT", values.numpy(force=True).astype(np.float64)[()])

@@ -47,7 +47,7 @@ def _similarity_map(images: torch.Tensor, reference: torch.Tensor, span: float) 
 
 
 def _agreement(powers: torch.Tensor, floor: float) -> torch.Tensor:
-    of_sum, of_difference = powers
+    of_sum, of_difference = powers[0], powers[1]
     return (of_sum - of_difference + floor) / (of_sum + of_difference + floor)
 
 

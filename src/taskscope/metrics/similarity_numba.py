@@ -29,7 +29,7 @@ def plane_similarity(first: Floats, second: Floats, span: float) -> NDArray[np.f
         _sum_tiles(first, second, np.float32(1 / span), start, stop, lines, ring, sums)
 
     run_in_parallel(work, sums.size, grain=max(1, _PIXELS_PER_THREAD * sums.size // max(1, first.size)))
-    return sums.sum((1, 2)) / (rows * columns)
+    return np.asarray(sums.sum((1, 2)) / (rows * columns))
 
 
 @kernel

@@ -1,7 +1,6 @@
 """SSIM on the GPU. Each program sums one tile, and reads its overlapping windows through the cache."""
 
 from functools import cache
-from typing import Any
 
 import torch
 import triton
@@ -33,14 +32,14 @@ def _taps(device: torch.device) -> torch.Tensor:
 
 @triton.jit(do_not_specialize=["height", "width"])  # type: ignore[untyped-decorator]
 def _sum_tiles(
-    first: Any,
-    second: Any,
-    taps: Any,
-    sums: Any,
-    height: Any,
-    width: Any,
-    mean_floor: Any,
-    variance_floor: Any,
+    first: tl.tensor,
+    second: tl.tensor,
+    taps: tl.tensor,
+    sums: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    mean_floor: tl.tensor,
+    variance_floor: tl.tensor,
     SIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
