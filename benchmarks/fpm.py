@@ -49,7 +49,7 @@ def tile_solver(capture: fpm.Capture, side: int, passes: int) -> Callable[[], to
     """Passes of method "auto" over the capture's tiles: LEDs between bins, pupil recovery, gains and stray light."""
     device, starts = capture.frames.device, range(0, capture.frame_shape[0], side)
     with open_readings(capture, capture.frames, device) as readings:
-        cutter = TileCutter(readings, measure_levels(readings, estimate_dark=False), True, False)
+        cutter = TileCutter(readings, measure_levels(readings, estimate_dark=False), stray_light=True)
         rows = [cutter.cut(cutter.band(top, side), top, starts, 2) for top in starts]
     tiles = type(rows[0])(*(torch.cat(parts) for parts in zip(*(vars(row).values() for row in rows), strict=True)))
     optics = build_optics(SCOPE, np.zeros((len(tiles), PARAMETERS)), side, tiles.unscattered)

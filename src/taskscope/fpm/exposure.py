@@ -3,7 +3,7 @@
 import torch
 
 from taskscope.kernels.backend import choose_backend
-from taskscope.kernels.fft import fits_gpu_tile, is_fast_size
+from taskscope.kernels.fft import fits_gpu_tile
 
 
 def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, frames: torch.Tensor) -> None:
@@ -13,7 +13,7 @@ def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, 
     (batch, rows, columns). The kernels need `frames` to be contiguous in all but its first axis.
     """
     backend = choose_backend(spectrum, lenses) if frames.dtype == torch.float32 else "torch"
-    if backend == "numba" and all(map(is_fast_size, frames.shape[-2:])):
+    if backend == "numba":
         from taskscope.fpm import exposure_numba
 
         exposure_numba.expose(spectrum, lenses, corners, frames)

@@ -13,7 +13,7 @@ from taskscope.fpm.windows_numba import (
     thread_grain,
     transpose,
 )
-from taskscope.kernels import fft, simd
+from taskscope.kernels import fft_any_size, simd
 from taskscope.kernels.jit import inline, kernel
 from taskscope.kernels.simd import LANES, Floats, Indices
 from taskscope.kernels.threads import run_in_parallel
@@ -71,8 +71,8 @@ def _expose_frames(
             transpose(lenses[min(led, len(lenses) - 1)], lens, lenses.shape[1], lenses.shape[2])
         for strip in range(len(transform.strips)):
             fill_strip(transform, strip, spectrum, corners[led, 0] + 2 * corners[led, 1] * spectrum.shape[1], lens)
-            fft.inverse(transform.strips[strip], 0, 1, transform.along_columns)
+            fft_any_size.inverse(transform.strips[strip], transform.column_plan, transform.column_chirps)
         for column in range(0, frames.shape[2], LANES):
             fill_band(transform, column)
-            fft.forward(transform.band, 0, 1, transform.along_rows)
+            fft_any_size.forward(transform.band, transform.row_plan, transform.row_chirps)
             _record_band(transform, column, frames[entry * entry_stride + led])

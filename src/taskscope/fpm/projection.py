@@ -19,7 +19,7 @@ from taskscope.core.progress import progress
 from taskscope.fpm.instrument import Microscope
 from taskscope.fpm.leds import Leds
 from taskscope.fpm.sweep import SubBin, Views, sweep
-from taskscope.fpm.windows import Windows, resize_spectrum, to_field, to_spectrum
+from taskscope.fpm.windows import Windows, new_frames, resize_spectrum, to_field, to_spectrum
 
 _TRIAL_FRAMES = 21
 _TRIAL_PASSES = 2
@@ -68,7 +68,8 @@ def project(
 
 def amplitudes_of(frames: torch.Tensor) -> torch.Tensor:
     """Read noise and dark subtraction leave negative intensities, which count as zero."""
-    return frames.to(torch.float32).clamp(min=0).sqrt_().contiguous()
+    frames = frames.to(torch.float32)
+    return torch.clamp(frames, min=0, out=new_frames(frames, *frames.shape)).sqrt_()
 
 
 def _energy(amplitudes: torch.Tensor) -> torch.Tensor:

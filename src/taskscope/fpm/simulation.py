@@ -15,12 +15,15 @@ from taskscope.core.noise import Noise, detect
 from taskscope.fpm.exposure import expose
 from taskscope.fpm.instrument import Capture, Microscope
 from taskscope.fpm.leds import require_within
-from taskscope.fpm.pupil import ZERNIKE_NAMES, wavefront
-from taskscope.fpm.windows import Windows, cut_spectrum, to_spectrum
+from taskscope.fpm.pupil import ZERNIKE_NAMES, defocus_phase, zernike_modes
+from taskscope.fpm.windows import Windows, cut_spectrum, new_frames, to_spectrum, within_rim
 
 # Fixed, not taken from the free memory, because each block of frames draws from a stream of its own.
 _NOISE_BLOCK_PIXELS = 1 << 22
 _BYTES_PER_PIXEL = 32
+# Far more than a lens needs, so that on the CPU its many temporaries stay in the cache.
+_LENS_BYTES_PER_PIXEL = 1024
+_ZERNIKE_NODES = 9
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def simulate(
     shifts = microscope.shifts(frame_shape)
     radii = microscope.na * microscope.bins_per_na(frame_shape)
     windows = Windows(shifts.round() if whole_bins else shifts, radii, frame_shape)
-    frames = ideal_frames(fields.reshape(-1, *fields.shape[-2:]), microscope, windows, defocus_um, zernike)
+    frames = ideal_frames(to_spectrum(fields.reshape(-1, *fields.shape[-2:])), microscope, windows, defocus_um, zernike)
     frames = frames.view(*fields.shape[:-2], *frames.shape[1:])
     camera.read(frames if fields.ndim > 2 else frames[None], Noise(seed))
     return Capture(like(frames, objects), microscope)
@@ -132,17 +135,16 @@ def _checked_aberration(defocus_um: float | torch.Tensor, zernike_rad: Any) -> t
 
 
 def ideal_frames(
-    fields: torch.Tensor,
+    spectrum: torch.Tensor,
     microscope: Microscope,
     windows: Windows,
     defocus_um: float | torch.Tensor = 0.0,
     zernike_rad: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Noiseless frames (batch, frame, h, w) of `fields` (batch, H, W), which cover the same area at any finer pixel."""
-    spectrum, patterns = to_spectrum(fields), microscope.leds.patterns
-    count, leds = len(fields), len(windows.shifts)
-    frames = spectrum.real.new_empty(count, leds if patterns is None else len(patterns), *windows.frame_shape)
-    at_once = batch_size(_BYTES_PER_PIXEL * math.prod(windows.frame_shape), fields.device)
+    """Noiseless frames (batch, frame, h, w) from centred spectra (batch, rows, columns), which are zero beyond."""
+    patterns, count, leds = microscope.leds.patterns, len(spectrum), len(windows.shifts)
+    frames = new_frames(spectrum.real, count, leds if patterns is None else len(patterns), *windows.frame_shape)
+    at_once = batch_size(_BYTES_PER_PIXEL * math.prod(windows.frame_shape), spectrum.device)
     if patterns is not None:
         frames.zero_()
     for first_led in range(0, leds, at_once):
@@ -172,9 +174,30 @@ def _lenses(
     frames: torch.Tensor,
 ) -> torch.Tensor:
     """The pupil as each window samples it, (LED or 1, h, w), in the precision and place of `frames`."""
-    apertures = windows.apertures(frames.device)
-    if zernike_rad is None and not isinstance(defocus_um, torch.Tensor) and defocus_um == 0:
-        return apertures.to(frames.dtype.to_complex())
-    rows_na, columns_na = ((axis * microscope.na).to(frames.dtype) for axis in windows.pupil_grid(frames.device))
-    phase = wavefront(rows_na, columns_na, microscope, defocus_um, zernike_rad)
-    return torch.complex(phase.cos() * apertures, phase.sin() * apertures)
+    rows, columns = windows.pupil_grid(frames.device)
+    lenses = torch.view_as_complex(new_frames(frames, len(rows), *windows.shape, 2))
+    is_ideal = zernike_rad is None and not isinstance(defocus_um, torch.Tensor) and defocus_um == 0
+    at_once = batch_size(_LENS_BYTES_PER_PIXEL * math.prod(windows.shape), frames.device)
+    for start in range(0, len(rows), at_once):
+        part = slice(start, start + at_once)
+        aperture = within_rim(rows[part], columns[part]).to(frames.dtype)
+        if is_ideal:
+            lenses[part] = aperture
+            continue
+        grid = rows[part].to(frames.dtype), columns[part].to(frames.dtype)
+        phase = defocus_um * defocus_phase(*(axis * microscope.na for axis in grid), microscope.wavelength_um)
+        if zernike_rad is not None:
+            phase = phase + _zernike_phase(rows[part, :, 0], columns[part, 0], zernike_rad, frames.dtype)
+        lenses[part] = torch.complex(phase.cos() * aperture, phase.sin() * aperture)
+    return lenses
+
+
+def _zernike_phase(
+    rows: torch.Tensor, columns: torch.Tensor, weights: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """The modes are polynomials of low degree, so their values on a small grid give them exactly on every LED's."""
+    nodes = torch.linspace(-1, 1, _ZERNIKE_NODES, dtype=rows.dtype, device=rows.device)
+    on_nodes = torch.tensordot(weights.to(nodes), zernike_modes(nodes[:, None], nodes)[: len(weights)], 1)
+    powers, to_coefficients = torch.arange(_ZERNIKE_NODES, device=rows.device), torch.linalg.vander(nodes).inverse()
+    down, across = (axis[..., None] ** powers @ to_coefficients for axis in (rows, columns))
+    return (down @ on_nodes).to(dtype) @ across.mT.to(dtype)

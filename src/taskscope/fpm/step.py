@@ -6,6 +6,7 @@ imaged and reconstructed; the amplitude is cropped again and clipped to 0..1.
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from itertools import count
 from typing import ClassVar, Literal
 
@@ -17,12 +18,14 @@ from taskscope.core.devices import batch_size
 from taskscope.core.errors import InputError
 from taskscope.core.noise import Noise
 from taskscope.core.step import Cost, ImageShape, Step, StepContext
-from taskscope.fpm.instrument import Microscope
+from taskscope.fpm.instrument import Capture, Microscope, overlap
 from taskscope.fpm.leds import led_grid
 from taskscope.fpm.projection import amplitudes_of, recover_spectrum, ring_by_ring
 from taskscope.fpm.pupil import ZERNIKE_NAMES
 from taskscope.fpm.simulation import Camera, ideal_frames
-from taskscope.fpm.windows import Windows, to_field, to_spectrum
+from taskscope.fpm.step_auto import CalibratedSolver, calibration_target
+from taskscope.fpm.step_padding import analysis, synthesise
+from taskscope.fpm.windows import Windows, resize_spectrum, to_spectrum
 from taskscope.kernels.fft import LARGEST_GPU_SIDE, is_fast_size
 
 Shape = tuple[int, int]
@@ -31,6 +34,7 @@ LEAST_OVERLAP = 0.35
 """Phase retrieval fails when neighbouring pupils share less of their area."""
 MAX_SIDE = 8192
 _LEAST_RADIUS_BINS = 2.5
+_TARGET_FRAME_SIDE = 64
 _OVERLAP_LOST_TO_ROUNDING = 0.03
 
 
@@ -40,9 +44,9 @@ class FpmStep(Step):
     kind: ClassVar[str] = "fpm"
 
     na: float = Field(gt=0, lt=1)
-    method: Literal["raw", "projection"] = "projection"
+    method: Literal["raw", "projection", "auto"] = "projection"
     iterations: int | None = Field(default=None, ge=1, le=10_000)
-    """Passes over the LEDs. By default 10, or 20 where the pupils overlap by less than 60 %."""
+    """Passes over the LEDs. By default "auto" decides; "projection" makes 10, or 20 below 60 % of overlap."""
 
     wavelength_um: float = Field(default=0.63, gt=0)
     pixel_um: float = Field(default=0.345, gt=0)
@@ -71,12 +75,15 @@ class FpmStep(Step):
                 f"{highest:.3g} at {self.wavelength_um:g} um. Lower na, or set pixel_um to "
                 f"{self.wavelength_um / (2 * self.na):.3g} or less."
             )
+        self._microscope()
         if self._led_count() > 1 and self._overlap() < LEAST_OVERLAP:
             raise InputError(
                 f"At NA {self.na:g}, with LEDs {self.pitch_mm:g} mm apart at {self.height_mm:g} mm, neighbouring "
                 f"pupils overlap by {self._overlap():.0%}, and recovery needs {LEAST_OVERLAP:.0%}. Raise na or "
                 f"height_mm, or set pitch_mm to {self.na * self.height_mm:.3g} or less."
             )
+        if self.method == "auto" and self.leds_per_side < 3:
+            raise InputError(f"leds_per_side is {self.leds_per_side}, but method 'auto' needs 3 or more to calibrate.")
         if self.read_noise_electrons and self.photons is None:
             raise InputError("read_noise_electrons is set, but it needs a photon budget: set photons too.")
         self._camera(shape, *self._shapes(shape))
@@ -90,32 +97,41 @@ class FpmStep(Step):
         shape = self.check(ImageShape(*images.shape[1:]))
         padded, frame_shape = self._shapes(shape)
         camera = self._camera(shape, padded, frame_shape)
-        top, left = (padded[0] - shape.height) // 2, (padded[1] - shape.width) // 2
-        rows = _mirrored(shape.height, top, padded[0], images.device)
-        columns = _mirrored(shape.width, left, padded[1], images.device)
+        true = self._true_windows(padded, frame_shape)
+        bins = np.minimum(2 * np.maximum(-true.corners, true.corners + true.shape).max(0), padded)
+        to_rows, to_columns = (analysis(*sides, images.device) for sides in zip(shape[1:], padded, bins, strict=True))
         at_once = batch_size(12 * self.cost(shape).values + 48 * shape.channels * math.prod(padded), images.device)
         results = torch.empty_like(images)
         for start in range(0, len(images), at_once):
             part = slice(start, start + at_once)
-            samples = images[part].index_select(2, rows).index_select(3, columns)
-            seen = self._image(samples, frame_shape, camera, context.noise[part])
-            results[part] = seen[..., top : top + shape.height, left : left + shape.width].abs()
+            spectra = to_rows @ (images[part].to(to_rows.dtype) @ to_columns.T)
+            frames = self._acquire(spectra, true, camera, context.noise[part])
+            amplitudes = self._recover(frames, shape, padded)
+            results[part] = amplitudes.unflatten(0, (-1, shape.channels))
         return results.clamp_(max=1)
 
-    def _image(self, samples: torch.Tensor, frame_shape: Shape, camera: Camera, noise: Noise) -> torch.Tensor:
-        """Acquire and reconstruct padded pictures (N, C, H, W). The result's modulus is the amplitude."""
-        microscope, padded = self._microscope(), (samples.shape[2], samples.shape[3])
-        assumed = self._windows(padded, frame_shape)
-        # An error moves each LED from its whole bin, so a small error has a small effect.
-        moved = replace(microscope, leds=microscope.leds.moved((0, self.led_shift_mm), self.led_rotation_deg))
-        true = replace(assumed, shifts=assumed.shifts + (moved.shifts(padded) - microscope.shifts(padded)))
-        frames = ideal_frames(samples.flatten(0, 1), microscope, true, self.defocus_um, self._zernike_rad())
-        camera.read(frames.unflatten(0, samples.shape[:2]), noise)
+    def _acquire(self, spectra: torch.Tensor, windows: Windows, camera: Camera, noise: Noise) -> torch.Tensor:
+        """Frames (sample x channel, LED, h, w) from centred spectra (sample, channel, rows, columns)."""
+        frames = ideal_frames(spectra.flatten(0, 1), self._microscope(), windows, self.defocus_um, self._zernike_rad())
+        camera.read(frames.unflatten(0, spectra.shape[:2]), noise)
+        return frames
+
+    def _recover(self, frames: torch.Tensor, shape: ImageShape, padded: Shape) -> torch.Tensor:
+        """The amplitudes at the picture's own pixels."""
+        windows = self._stated_windows(padded, (frames.shape[2], frames.shape[3]))
         if self.method == "raw":
-            return to_field(to_spectrum(frames), padded).real.clamp(min=0).sqrt().view_as(samples)
-        iterations = self.iterations or (20 if self._overlap() < 0.6 else 10)
-        spectrum, _ = recover_spectrum(amplitudes_of(frames), assumed, ring_by_ring(microscope.leds), iterations)
-        return to_field(spectrum, padded).view_as(samples)
+            # An intensity reaches twice as far as the pupil. What lies beyond is only the noise of needless pixels.
+            rows, columns = 2 * np.floor(2 * windows.radii).astype(int) + 1
+            spectra = resize_spectrum(to_spectrum(frames[:, 0]), (rows, columns))
+            return synthesise(spectra, shape[1:], padded).real.clamp(min=0).sqrt()
+        if self.method == "auto":
+            spectra = _calibrated_solver(self, shape).solve(frames, self.iterations)
+        else:
+            iterations = self.iterations or (20 if self._overlap() < 0.6 else 10)
+            schedule = ring_by_ring(self._microscope().leds)
+            spectra, _ = recover_spectrum(amplitudes_of(frames), windows, schedule, iterations)
+        rows, columns = np.minimum(spectra.shape[1:], padded)
+        return synthesise(resize_spectrum(spectra, (rows, columns)), shape[1:], padded).abs()
 
     def _led_count(self) -> int:
         return 1 if self.method == "raw" else self.leds_per_side**2
@@ -125,9 +141,17 @@ class FpmStep(Step):
         leds = led_grid(math.isqrt(self._led_count()), self.pitch_mm, self.height_mm)
         return Microscope(self.wavelength_um, self.na, self.pixel_um, leds)
 
-    def _windows(self, padded: Shape, frame_shape: Shape) -> Windows:
+    def _stated_windows(self, padded: Shape, frame_shape: Shape) -> Windows:
+        """The plain method's LEDs lie on whole bins."""
         microscope = self._microscope()
-        return Windows(microscope.shifts(padded).round(), self.na * microscope.bins_per_na(padded), frame_shape)
+        shifts = microscope.shifts(padded) if self.method == "auto" else microscope.shifts(padded).round()
+        return Windows(shifts, self.na * microscope.bins_per_na(padded), frame_shape)
+
+    def _true_windows(self, padded: Shape, frame_shape: Shape) -> Windows:
+        """An error moves each LED from its stated place, so that a small one has a small effect."""
+        microscope, stated = self._microscope(), self._stated_windows(padded, frame_shape)
+        moved = replace(microscope, leds=microscope.leds.moved((0, self.led_shift_mm), self.led_rotation_deg))
+        return replace(stated, shifts=stated.shifts + (moved.shifts(padded) - microscope.shifts(padded)))
 
     def _zernike_rad(self) -> torch.Tensor | None:
         terms = {"astigmatism": self.astigmatism_rad, "coma_columns": self.coma_rad, "spherical": self.spherical_rad}
@@ -143,8 +167,7 @@ class FpmStep(Step):
 
     def _overlap(self) -> float:
         """The share of its area that the central pupil has in common with its neighbour."""
-        apart = min(1.0, self._led_step_na() / (2 * self.na))
-        return 2 / math.pi * (math.acos(apart) - apart * math.sqrt(1 - apart**2))
+        return overlap(self._led_step_na(), self.na)
 
     def _shapes(self, shape: ImageShape) -> tuple[Shape, Shape]:
         """The padded picture's shape and the frame's."""
@@ -156,7 +179,8 @@ class FpmStep(Step):
                 f"{MAX_SIDE}. {'Raise na or pixel_um.' if side == least else 'Set a smaller image_size.'}"
             )
         candidates = ((max(shape.height, least) + extra, max(shape.width, least) + extra) for extra in count())
-        padded = next(filter(self._keeps_overlap, candidates))
+        # "auto" works on square frames, and doesn't round the LEDs.
+        padded = (side, side) if self.method == "auto" else next(filter(self._keeps_overlap, candidates))
         # A reconstruction needs frames that sample the field. A frame that is looked at must sample its intensity.
         across = (4 if self.method == "raw" else 2) * bins_per_pixel
         return padded, (_frame_side(across * padded[0]), _frame_side(across * padded[1]))
@@ -178,5 +202,15 @@ def _frame_side(bins: float) -> int:
     return next(filter(is_fast_size, count(8 * (int(bins) // 8 + 1), 8)))
 
 
-def _mirrored(side: int, before: int, padded: int, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.pad(np.arange(side), (before, padded - side - before), "symmetric")).to(device)
+@lru_cache(maxsize=8)
+def _calibrated_solver(step: FpmStep, shape: ImageShape) -> CalibratedSolver:
+    """The target is imaged with the samples' faults, camera and light. Its frames are larger, with the same pixel."""
+    padded, frame_shape = step._shapes(shape)
+    side = max(_TARGET_FRAME_SIDE, frame_shape[0])
+    target_side = padded[0] * side // frame_shape[0]
+    windows = step._true_windows((target_side, target_side), (side, side))
+    camera = step._camera(shape, padded, frame_shape)
+    frames = step._acquire(calibration_target(target_side)[None], windows, camera, Noise(step="calibration"))
+    return CalibratedSolver(
+        Capture(frames[0], replace(step._microscope(), pixel_um=step.pixel_um * target_side / side))
+    )

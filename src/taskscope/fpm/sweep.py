@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from taskscope.kernels.backend import choose_backend
-from taskscope.kernels.fft import fits_gpu_tile, is_fast_size
+from taskscope.kernels.fft import fits_gpu_tile
 
 UNKNOWN = -1e-20
 TINY = 1e-24
@@ -81,7 +81,7 @@ def sweep(
     arguments = spectrum, pupil, views, steps, gains, backgrounds, pupil_sums
     has_kernel = spectrum.dtype == torch.complex64 and spectrum.is_contiguous() and views.corners.shape[2] == 1
     backend = choose_backend(spectrum, pupil, views.amplitudes) if has_kernel else "torch"
-    if backend == "numba" and all(map(is_fast_size, views.amplitudes.shape[-2:])):
+    if backend == "numba":
         from taskscope.fpm import sweep_numba
 
         return sweep_numba.sweep(*arguments)

@@ -24,7 +24,7 @@ from taskscope.fpm.windows_numba import (
     transpose,
     write,
 )
-from taskscope.kernels import fft, simd
+from taskscope.kernels import fft_any_size, simd
 from taskscope.kernels.jit import inline, kernel, routine
 from taskscope.kernels.simd import LANES, Floats, Indices, Vector
 from taskscope.kernels.threads import run_in_parallel
@@ -237,19 +237,19 @@ def _visit(batch: _Batch, packed: _Packed, transform: Transform, entry: int, fra
     measured, upcoming, strips = amplitudes[frame], amplitudes[next_frame], transform.strips
     for strip in range(len(strips)):
         fill_strip(transform, strip, packed.spectrum, corner, packed.lens)
-        fft.inverse(strips[strip], 0, 1, transform.along_columns)
+        fft_any_size.inverse(strips[strip], transform.column_plan, transform.column_chirps)
     sums = simd.splat(0.0), simd.splat(0.0), simd.splat(0.0)
     for column in range(0, measured.shape[1], LANES):
         fill_band(transform, column)
-        fft.forward(transform.band, 0, 1, transform.along_rows)
+        fft_any_size.forward(transform.band, transform.row_plan, transform.row_chirps)
         sums = _compare_band(transform, column, measured, upcoming, gain, background, sums)
-        fft.inverse(transform.band, 0, 1, transform.along_rows)
+        fft_any_size.inverse(transform.band, transform.row_plan, transform.row_chirps)
         return_band(transform, column)
     totals = batch.sums[entry, frame]
     totals[0], totals[1], totals[2] = simd.total(sums[0]), simd.total(sums[1]), simd.total(sums[2])
     scale = np.float32(1 / measured.size)
     for strip in range(len(strips)):
-        fft.forward(strips[strip], 0, 1, transform.along_columns)
+        fft_any_size.forward(strips[strip], transform.column_plan, transform.column_chirps)
         if len(batch.pupil_sums):
             _add_pupil_sums(transform, strip, packed, corner, step, scale)
         _update_strip(transform, strip, packed, corner, step * scale)

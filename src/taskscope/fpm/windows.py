@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from taskscope.kernels.simd import aligned_empty
+
 # A frequency that lies exactly on the rim must not fall out of the pupil by rounding.
 _RIM = 1 + 1e-9
 
@@ -53,8 +55,11 @@ class Windows:
 
     def apertures(self, device: torch.device) -> torch.Tensor:
         """Boolean, (LED or 1, h, w)."""
-        rows, columns = self.pupil_grid(device)
-        return rows.square() <= _RIM**2 - columns.square()
+        return within_rim(*self.pupil_grid(device))
+
+
+def within_rim(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    return rows.square() <= _RIM**2 - columns.square()
 
 
 def cut_spectrum(spectrum: torch.Tensor, first: NDArray[np.int64], shape: NDArray[np.int64]) -> torch.Tensor:
@@ -63,6 +68,13 @@ def cut_spectrum(spectrum: torch.Tensor, first: NDArray[np.int64], shape: NDArra
     before = np.clip(-first - sides // 2, -sides, shape)
     after = shape - before - sides
     return torch.nn.functional.pad(spectrum, [int(before[1]), int(after[1]), int(before[0]), int(after[0])])
+
+
+def new_frames(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    """Room for frames, in the precision and place of `like`. NumPy's huge pages are several times cheaper to touch."""
+    if like.is_cpu and like.dtype == torch.float32:
+        return torch.from_numpy(aligned_empty(shape))
+    return like.new_empty(shape)
 
 
 def to_spectrum(field: torch.Tensor) -> torch.Tensor:

@@ -10,13 +10,13 @@ The FFT scrambles one of its two sides. Strips put that on the frequencies and b
 slots undoes it for free. Bands therefore use the forward FFT to reach the pixels, which also negates their rows.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from taskscope.kernels import fft, simd
+from taskscope.kernels import fft, fft_any_size, simd
 from taskscope.kernels.fft import POINT
 from taskscope.kernels.jit import inline, routine
 from taskscope.kernels.simd import LANES, Floats, Indices, Vector, aligned_zeros, load, store
@@ -27,8 +27,10 @@ Complex = tuple[Vector, Vector]
 class Transform(NamedTuple):
     """The tables for one frame shape, and one thread's memory."""
 
-    along_rows: fft.Plan
-    along_columns: fft.Plan
+    row_plan: fft.Plan
+    row_chirps: NDArray[np.complex64] | None
+    column_plan: fft.Plan
+    column_chirps: NDArray[np.complex64] | None
     row_slots: Indices
     """Where each row of pixels lies in the band, in floats."""
     column_slots: Indices
@@ -39,16 +41,12 @@ class Transform(NamedTuple):
 
 
 def new_transform(frame_shape: tuple[int, int], window_rows: int) -> Transform:
-    height, width = frame_shape
+    rows, columns = (fft_any_size.axis(side) for side in frame_shape)
     # One spare point keeps the strips out of each other's cache sets.
-    strips = aligned_zeros((_whole_vectors(window_rows), (_whole_vectors(width) * LANES + 1) * POINT))
-    band = aligned_zeros(_whole_vectors(height) * LANES * POINT)
-    return Transform(fft.plan(height), fft.plan(width), *_slots(height, width), strips, band)
-
-
-@lru_cache(maxsize=64)
-def _slots(height: int, width: int) -> tuple[Indices, Indices]:
-    return fft.slots(height)[-np.arange(height)] * POINT, fft.slots(width) * POINT
+    strips = aligned_zeros((_whole_vectors(window_rows), (_whole_vectors(columns.plan.size) * LANES + 1) * POINT))
+    band = aligned_zeros(_whole_vectors(rows.plan.size) * LANES * POINT)
+    slots = rows.slots[-np.arange(frame_shape[0])] * POINT, columns.slots * POINT
+    return Transform(rows.plan, rows.chirps, columns.plan, columns.chirps, *slots, strips, band)
 
 
 def thread_grain(pixels_per_item: int) -> int:
@@ -126,7 +124,7 @@ def fill_band(transform: Transform, first_column: int) -> None:
         start, at = strip * strips.shape[1] + first_column * POINT, strip * LANES * POINT
         simd.transpose(strips, start, POINT, band, at, POINT)
         simd.transpose(strips, start + LANES, POINT, band, at + LANES, POINT)
-    for at in range(len(strips) * LANES * POINT, len(band), POINT):
+    for at in range(len(strips) * LANES * POINT, len(transform.row_slots) * POINT, POINT):
         write(band, at, LANES, (simd.splat(0.0), simd.splat(0.0)))
 
 
