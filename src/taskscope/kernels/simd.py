@@ -68,6 +68,11 @@ def _sized_primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(prefer_literal=True)(definition)  # type: ignore[no-any-return]
 
 
+def _count(lanes: Any) -> int:
+    """A tuple stands for its length, which lets a kernel's caller choose the width."""
+    return int(lanes.count if isinstance(lanes, types.UniTuple) else lanes.literal_value)
+
+
 def _is_float(vector: VectorType) -> bool:
     return isinstance(vector.element, types.Float)
 
@@ -135,8 +140,8 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
 
 @_sized_primitive
 def load_lanes(typing: Any, array: Any, offset: Any, lanes: Any) -> Any:
-    """The `lanes` elements from `offset` on. A tuple stands for its length, which lets a caller choose the width."""
-    count = lanes.count if isinstance(lanes, types.UniTuple) else lanes.literal_value
+    """The `lanes` elements from `offset` on."""
+    count = _count(lanes)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = _address(context, builder, array, values[0], offset, values[1], count)
@@ -157,6 +162,21 @@ def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
 
 
 @primitive
+def prefetch(typing: Any, array: Any, offset: Any) -> Any:
+    """Start to bring an element into the second-level cache. The offset may lie outside the array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = context.make_array(array)(context, builder, values[0]).data
+        address = builder.bitcast(builder.gep(data, [values[1]]), cgutils.voidptr_t)
+        declared = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, declared, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 2, 1))])
+        return context.get_dummy_value()
+
+    return types.void(array, offset), generate
+
+
+@primitive
 def splat(typing: Any, scalar: Any) -> Any:
     """The scalar in every lane: as float32 if it is a float, else as int32."""
     vector = VectorType(types.float32 if isinstance(scalar, types.Float) else types.int32)
@@ -166,7 +186,7 @@ def splat(typing: Any, scalar: Any) -> Any:
 @_sized_primitive
 def splat_lanes(typing: Any, scalar: Any, lanes: Any) -> Any:
     """The scalar, in its own type, in each of `lanes` lanes."""
-    vector = VectorType(types.unliteral(scalar), lanes.literal_value)
+    vector = VectorType(types.unliteral(scalar), _count(lanes))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return _as_vector(context, builder, values[0], scalar, vector)
@@ -226,6 +246,11 @@ def absolute(typing: Any, vector: Any) -> Any:
 
 
 @primitive
+def floor(typing: Any, vector: Any) -> Any:
+    return _lanewise(lambda builder, _, value: _call(builder, "floor", value), vector)
+
+
+@primitive
 def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     """In each lane, `then` if `left < right` and else `otherwise`."""
 
@@ -246,13 +271,17 @@ minimum = primitive(lambda typing, left, right: _lanewise(_extreme("<"), left, r
 maximum = primitive(lambda typing, left, right: _lanewise(_extreme(">"), left, right))
 
 
+def _fold(builder: Any, combine: Callable[..., Any], vector: VectorType, value: Any, lanes: int) -> Any:
+    """Combine the two halves of a vector until `lanes` are left."""
+    while (width := value.type.count // 2) >= lanes:
+        halves = [_shuffle(builder, value, value, list(range(start, start + width))) for start in (0, width)]
+        value = combine(builder, vector, *halves)
+    return value
+
+
 def _reduction(combine: Callable[[Any, VectorType, Any, Any], Any]) -> Callable[..., Any]:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value, width = values[0], signature.args[0].lanes
-        while (width := width // 2) >= 1:
-            halves = [_shuffle(builder, value, value, list(range(start, start + width))) for start in (0, width)]
-            value = combine(builder, signature.args[0], *halves)
-        return builder.extract_element(value, ir.IntType(32)(0))
+        return builder.extract_element(_fold(builder, combine, signature.args[0], values[0], 1), ir.IntType(32)(0))
 
     return primitive(lambda typing, vector: (vector.element(vector), generate))
 
@@ -262,12 +291,24 @@ largest = _reduction(_extreme(">"))
 
 
 @primitive
-def any_less(typing: Any, vector: Any, limit: Any) -> Any:
-    """Whether some lane is under the scalar `limit`."""
+def largest_lanes(typing: Any, vector: Any) -> Any:
+    """The lanewise maximum of the registers that a wide vector fills."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        less = _compare(builder, vector, "<", values[0], _as_vector(context, builder, values[1], limit, vector))
-        mask = builder.bitcast(less, ir.IntType(vector.lanes))
+        return _fold(builder, _extreme(">"), vector, values[0], LANES)
+
+    return VectorType(vector.element)(vector), generate
+
+
+@primitive
+def any_less(typing: Any, vector: Any, limit: Any) -> Any:
+    """Whether some lane is under the scalar `limit`."""
+    register = VectorType(vector.element)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        smallest = _fold(builder, _extreme("<"), vector, values[0], LANES)
+        less = _compare(builder, vector, "<", smallest, _as_vector(context, builder, values[1], limit, register))
+        mask = builder.bitcast(less, ir.IntType(LANES))
         return builder.icmp_unsigned("!=", mask, mask.type(0))
 
     return types.boolean(vector, limit), generate

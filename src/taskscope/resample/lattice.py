@@ -23,7 +23,7 @@ from taskscope.resample.instrument import GREY_LEVELS
 from taskscope.resample.lattice_pursuit import SIDE, Dictionary, pursue
 
 BASIS = 2 * SIDE
-DECAY = 0.7
+DECAY = 0.85
 PRIOR = 0.8
 GAIN = 1.0
 TOLERANCE = 0.01

@@ -1,11 +1,12 @@
 """Feed the separable kernels: memory layout, pieces that fit the cache, and threads."""
 
 import math
-from typing import NamedTuple
+import threading
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from taskscope.core.resize.pixels import KERNEL_TYPES
 from taskscope.core.resize.separable_numba import STRIP, Pixels, filter_columns, filter_rows, pick_pixels
@@ -15,19 +16,17 @@ from taskscope.kernels.threads import run_in_parallel, thread_count
 
 _PIECE_VALUES = 1 << 18
 _THREAD_VALUES = 1 << 19
-_TILE_VALUES = 512
+_TILE_VALUES = 192
+_TILE_OVERLAPS = 8
+_KEPT_BYTES = 8 << 20
+
+_kept = threading.local()
 
 
 class _Pass(NamedTuple):
     first: NDArray[np.int64]
     weights: Pixels
     errors: Pixels | None
-
-    @classmethod
-    def of(cls, taps: Taps, source: Pixels, like_pillow: bool) -> "_Pass":
-        if like_pillow:
-            return cls(taps.first, taps.fixed_point, taps.float_errors)
-        return cls(taps.first, taps.weights if source.dtype == np.float64 else taps.single, None)
 
     def part(self, start: int, stop: int) -> tuple["_Pass", slice]:
         """The pass for some of the target pixels, and the source pixels that it reads."""
@@ -36,9 +35,15 @@ class _Pass(NamedTuple):
         return _Pass(first - read.start, self.weights[start:stop], errors), read
 
 
+def _pass(taps: Taps, source: Pixels, like_pillow: bool) -> _Pass:
+    if like_pillow:
+        return _Pass(taps.first, taps.fixed_point, taps.float_errors)
+    return _Pass(taps.first, taps.weights if source.itemsize == 8 else taps.single, None)
+
+
 def _as_rows(images: torch.Tensor) -> tuple[Pixels, int]:
     """(plane, H, W * channels) and the channels that are interleaved. Decoders give those, and they stay so."""
-    array = images.detach().numpy()
+    array = images.numpy(force=True)
     if array.ndim > 2 and not array.flags.c_contiguous and array.strides[-3] == array.itemsize:
         channels, height, width = array.shape[-3:]
         interleaved = array.swapaxes(-3, -2).swapaxes(-2, -1)
@@ -51,11 +56,22 @@ def _from_rows(rows: Pixels, channels: int, leading: tuple[int, ...]) -> torch.T
     return torch.from_numpy(planar.reshape(*leading, *planar.shape[2:]))
 
 
-def _padded(planes: int, height: int, width: int, dtype: DTypeLike) -> Pixels:
-    """Rows that start on a vector and hold a strip. Leftover bits in the spare lanes could be slow denormals."""
-    rows = aligned_empty((planes, height, max(-(-width // LANES) * LANES, STRIP)), dtype)
-    if width < rows.shape[2]:
-        rows[..., width:] = 0
+def _scratch(purpose: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Pixels:
+    """Memory that a thread keeps between calls: getting it anew takes as long as resizing a small picture."""
+    size, memory = math.prod(shape) * dtype.itemsize, getattr(_kept, purpose, None)
+    if memory is None or len(memory) < size:
+        memory = aligned_empty(size, np.uint8)
+        if size <= _KEPT_BYTES:
+            setattr(_kept, purpose, memory)
+    return np.ndarray(shape, dtype, memory)
+
+
+def _padded(purpose: str, planes: int, height: int, width: int, dtype: np.dtype[Any]) -> Pixels:
+    """Rows that start on a vector and hold a strip."""
+    rows = _scratch(purpose, (planes, height, max(-(-width // LANES) * LANES, STRIP)), dtype)
+    if width < STRIP:
+        # Leftover bits in the spare lanes could be slow denormals.
+        rows.fill(0)
     return rows
 
 
@@ -65,57 +81,67 @@ def _rounding(target: Pixels) -> float:
 
 def _down(source: Pixels, rows: _Pass, target: Pixels, width: int) -> None:
     if source.shape[2] < STRIP:
-        source, narrow = _padded(*source.shape[:2], width, source.dtype), source
+        source, narrow = _padded("source", *source.shape[:2], width, source.dtype), source
         source[..., :width] = narrow
-    wide = target if target.shape[2] >= STRIP else np.empty((*target.shape[:2], STRIP), target.dtype)
-    filter_columns(source, *rows, wide, width, _rounding(target))
+    wide = target if target.shape[2] >= STRIP else _scratch("target", (*target.shape[:2], STRIP), target.dtype)
+    filter_columns(
+        source, *rows, wide, width, _rounding(target), _scratch("sums", (width + STRIP,), rows.weights.dtype)
+    )
     if wide is not target:
         target[:] = wide[..., :width]
 
 
 def _across(source: Pixels, columns: _Pass, target: Pixels, channels: int) -> None:
     source, target = source.reshape(-1, source.shape[2]), target.reshape(-1, target.shape[2])
-    count, dtype = len(columns.first), columns.weights.dtype
-    tile = max(_TILE_VALUES * count // max(source.shape[1], count * channels) // LANES * LANES, 2 * LANES)
+    count, taps = columns.weights.shape
+    # Neighbouring tiles both transpose the pixels that they share, so a tile spans many kernels.
+    span = max(_TILE_VALUES, _TILE_OVERLAPS * taps * channels)
+    tile = min(max(span * count // max(source.shape[1], count * channels) // LANES, 1) * LANES, count)
     # Only a tile's worth of `lines` is ever touched.
-    lines = aligned_empty((source.shape[1] + STRIP + tile * channels, STRIP), dtype)
-    results = lines[source.shape[1] + STRIP :]
+    lines = _scratch("lines", (source.shape[1] + STRIP, STRIP), columns.weights.dtype)
+    results = _scratch("sums", (tile * channels + LANES, STRIP), columns.weights.dtype)
     large = target if min(target.shape) >= LANES else np.empty(np.maximum(target.shape, LANES), target.dtype)
     filter_rows(source, *columns, large, channels, _rounding(target), tile, lines, results)
     if large is not target:
         target[:] = large[: target.shape[0], : target.shape[1]]
 
 
+def _resample(source: Pixels, down: _Pass, across: _Pass, target: Pixels, channels: int, down_first: bool) -> None:
+    if down_first:
+        middle = _padded("middle", *target.shape[:2], source.shape[2], down.weights.dtype)
+        _down(source, down, middle, source.shape[2])
+        _across(middle, across, target, channels)
+    else:
+        middle = _padded("middle", *source.shape[:2], target.shape[2], down.weights.dtype)
+        _across(source, across, middle, channels)
+        _down(middle, down, target, target.shape[2])
+
+
 def apply_taps_cpu(
     images: torch.Tensor, rows: Taps, columns: Taps, dtype: torch.dtype, like_pillow: bool, down_first: bool
 ) -> torch.Tensor:
     source, channels = _as_rows(images)
-    down, across = _Pass.of(rows, source, like_pillow), _Pass.of(columns, source, like_pillow)
+    down, across = _pass(rows, source, like_pillow), _pass(columns, source, like_pillow)
+    height, width = len(down.first), len(across.first) * channels
     # NumPy asks the system for huge pages, which makes a large result several times cheaper to touch.
-    target = np.empty((len(source), len(rows), len(columns) * channels), KERNEL_TYPES[dtype])
-
-    def resample(source: Pixels, down: _Pass, target: Pixels) -> None:
-        if down_first:
-            middle = _padded(*target.shape[:2], source.shape[2], down.weights.dtype)
-            _down(source, down, middle, source.shape[2])
-            _across(middle, across, target, channels)
-        else:
-            middle = _padded(*source.shape[:2], target.shape[2], down.weights.dtype)
-            _across(source, across, middle, channels)
-            _down(middle, down, target, target.shape[2])
+    target = aligned_empty((len(source), height, width), KERNEL_TYPES[dtype])
+    threads = max(1, min(thread_count(), (source.size + target.size) // _THREAD_VALUES))
+    middle_values = height * source.shape[2] if down_first else source.shape[1] * width
+    if threads == 1 and len(source) * middle_values <= _PIECE_VALUES:
+        _resample(source, down, across, target, channels, down_first)
+        return _from_rows(target, channels, images.shape[:-2])
 
     # A piece is some whole planes, or a band of one. Bands repeat the rows that they share, so none is thin.
-    middle_values = len(rows) * source.shape[2] if down_first else source.shape[1] * target.shape[2]
-    threads = max(1, min(thread_count(), (source.size + target.size) // _THREAD_VALUES))
     planes = max(1, min(_PIECE_VALUES // middle_values, len(source) // threads))
     bands = max(middle_values // (4 * _PIECE_VALUES), math.ceil(threads / len(source)))
-    band = max(math.ceil(len(rows) / bands), STRIP) if planes == 1 else len(rows)
-    pieces = [(plane, row) for plane in range(0, len(source), planes) for row in range(0, len(rows), band)]
+    band = max(math.ceil(height / bands), STRIP) if planes == 1 else height
+    pieces = [(plane, row) for plane in range(0, len(source), planes) for row in range(0, height, band)]
 
     def work(start: int, stop: int) -> None:
         for plane, row in pieces[start:stop]:
-            part, read = down.part(row, row + band) if band < len(rows) else (down, slice(None))
-            resample(source[plane : plane + planes, read], part, target[plane : plane + planes, row : row + band])
+            part, read = down.part(row, row + band) if band < height else (down, slice(None))
+            some = slice(plane, plane + planes)
+            _resample(source[some, read], part, across, target[some, row : row + band], channels, down_first)
 
     run_in_parallel(work, len(pieces), grain=max(1, len(pieces) // threads))
     return _from_rows(target, channels, images.shape[:-2])

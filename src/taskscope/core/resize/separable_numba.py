@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from taskscope.core.resize.taps import FIXED_POINT_BITS, FRACTION_BITS
+from taskscope.core.resize.taps import FIXED_POINT_BITS
 from taskscope.kernels import simd
 from taskscope.kernels.jit import inline, kernel, routine
 from taskscope.kernels.simd import LANES, Indices, Vector, convert, load_lanes, splat_lanes
@@ -18,69 +18,86 @@ Pixels: TypeAlias = NDArray[Any]
 
 # Four registers hide the latency of a multiply-add.
 STRIP = 4 * LANES
-
-# With this added, every sum of bytes lies in 512..1024, where a float32 has FRACTION_BITS bits after the point.
-_BIAS = 640
-_FRACTION = (1 << FRACTION_BITS) - 1
+_AHEAD_BYTES = 384
 
 
 @inline
-def _weighted_sum(source: Pixels, at: int, stride: int, weights: Pixels, index: int, initial: Any) -> Vector:
+def _weighted_sum(source: Pixels, at: int, stride: int, weights: Pixels, initial: Any) -> Vector:
+    """One target pixel on each of `STRIP` lines."""
     total = splat_lanes(weights.dtype.type(initial), STRIP)
-    for tap in range(weights.shape[1]):
-        total += (
-            convert(load_lanes(source, at + tap * stride, STRIP), weights) * weights[np.uintp(index), np.uintp(tap)]
-        )
+    for tap in range(len(weights)):
+        total += convert(load_lanes(source, at + tap * stride, STRIP), weights) * weights[tap]
     return total
 
 
 @routine
-def _integer_levels(source: Pixels, at: int, stride: int, weights: Pixels, index: int) -> Vector:
+def _exact_levels(source: Pixels, at: int, stride: int, weights: Pixels) -> Vector:
     total = splat_lanes(np.int32(1 << (FIXED_POINT_BITS - 1)), STRIP)
-    for tap in range(weights.shape[1]):
-        weight = np.int32(weights[index, tap] * (1 << FIXED_POINT_BITS))
+    for tap in range(len(weights)):
+        weight = np.int32(weights[tap] * (1 << FIXED_POINT_BITS))
         total += convert(load_lanes(source, at + tap * stride, STRIP), np.int32) * weight
-    return total >> FIXED_POINT_BITS
+    return convert(total >> FIXED_POINT_BITS, np.float32)
 
 
 @inline
-def _filter(
-    source: Pixels,
-    at: int,
-    stride: int,
-    weights: Pixels,
-    errors: Pixels | None,
-    index: int,
-    target: Pixels,
-    to: int,
-    rounding: float,
+def _is_doubtful(total: Vector, error: float) -> bool:
+    """Whether a sum that started from 0.5 + `error` may lie on the wrong side of a whole number."""
+    return simd.any_less(total - simd.floor(total), error + error)  # type: ignore[no-any-return]
+
+
+@inline
+def _store_levels(target: Pixels, at: int, total: Vector) -> None:
+    if target.itemsize > 1:
+        total = simd.maximum(simd.minimum(simd.floor(total), 255), 0)
+    simd.store(target, at, convert(total, target))
+
+
+@inline
+def _levels_of_row(
+    source: Pixels, at: int, weights: Pixels, error: float, target: Pixels, to: int, width: int, sums: Pixels
 ) -> None:
-    """One target pixel on each of `STRIP` lines. With `errors` (see `Taps.float_errors`) it is Pillow's grey level."""
-    if errors is None:
-        simd.store(target, to, convert(_weighted_sum(source, at, stride, weights, index, rounding), target))
-    else:
-        error = errors[np.uintp(index)]
-        total = _weighted_sum(source, at, stride, weights, index, _BIAS + 0.5 + error / (1 << FRACTION_BITS))
-        levels = convert(total, np.int32) - _BIAS
-        if error and simd.any_less(simd.bits(total) & _FRACTION, 2 * error):
-            levels = _integer_levels(source, at, stride, weights, index)
-        simd.store(target, to, convert(simd.maximum(simd.minimum(levels, 255), 0), target))
+    stride, last = source.shape[2], max(width - STRIP, 0)
+    if not error:
+        for strip in range(0, width, STRIP):
+            left = min(strip, last)
+            _store_levels(target, to + left, _weighted_sum(source, at + left, stride, weights, 0.5))
+        return
+    # Two sweeps: in one, the check would wait for the sum, and the next sum for the check.
+    for strip in range(0, width, STRIP):
+        simd.store(sums, strip, _weighted_sum(source, at + min(strip, last), stride, weights, np.float32(0.5) + error))
+    for strip in range(0, width, STRIP):
+        total = load_lanes(sums, strip, STRIP)
+        if _is_doubtful(total, error):
+            total = _exact_levels(source, at + min(strip, last), stride, weights)
+        _store_levels(target, to + min(strip, last), total)
 
 
 @kernel
 def filter_columns(
-    source: Pixels, first: Indices, weights: Pixels, errors: Pixels | None, target: Pixels, width: int, rounding: float
+    source: Pixels,
+    first: Indices,
+    weights: Pixels,
+    errors: Pixels | None,
+    target: Pixels,
+    width: int,
+    rounding: float,
+    sums: Pixels,
 ) -> None:
-    """(plane, H, stride) to (plane, len(first), stride), over `width` columns. Strides are `STRIP` or more."""
+    """(plane, H, stride) to (plane, len(first), stride), over `width` columns. Strides are `STRIP` or more.
+
+    With `errors` (see `Taps.float_errors`) the results are Pillow's grey levels. `sums` holds one row.
+    """
     height, stride = source.shape[1:]
-    last = max(width - STRIP, 0)
     for plane in range(len(source)):
         for row in range(len(first)):
-            at = (plane * height + first[row]) * stride
-            to = (plane * len(first) + row) * target.shape[2]
-            for strip in range((width + STRIP - 1) // STRIP):
-                column = min(strip * STRIP, last)
-                _filter(source, at + column, stride, weights, errors, row, target, to + column, rounding)
+            at, to = (plane * height + first[row]) * stride, (plane * len(first) + row) * target.shape[2]
+            if errors is None:
+                for strip in range(0, width, STRIP):
+                    left = min(strip, max(width - STRIP, 0))
+                    total = _weighted_sum(source, at + left, stride, weights[row], rounding)
+                    simd.store(target, to + left, convert(total, target))
+            else:
+                _levels_of_row(source, at, weights[row], errors[row], target, to, width, sums)
 
 
 @inline
@@ -99,6 +116,9 @@ def _turn_in(source: Pixels, top: int, left: int, width: int, lines: Pixels) -> 
         for column in range(0, width, block):
             at = row * stride + left + column
             if at + (LANES - 1) * stride + block <= source.size:
+                # The processor's own prefetcher can't follow so many rows.
+                for line in range(LANES):
+                    simd.prefetch(source, at + line * stride + _AHEAD_BYTES // source.itemsize)
                 simd.transpose(source, at, stride, lines, column * STRIP + lane, STRIP)
                 continue
             for line in range(LANES):
@@ -115,6 +135,40 @@ def _turn_out(lines: Pixels, width: int, target: Pixels, top: int, left: int) ->
         for block in range(0, width, LANES):
             column = _group_start(block, width)
             simd.transpose(lines, column * STRIP + lane, STRIP, target, row * stride + left + column, stride)
+
+
+@inline
+def _filter_tile(
+    lines: Pixels,
+    first: Indices,
+    weights: Pixels,
+    errors: Pixels | None,
+    rounding: float,
+    start: int,
+    stop: int,
+    channel: int,
+    channels: int,
+    results: Pixels,
+) -> None:
+    step = channels * STRIP
+    origin, to = channel * STRIP - first[start] * step, channel * STRIP
+    first, weights = first[start:stop], weights[start:stop]
+    if errors is None:
+        for pixel in range(len(first)):
+            total = _weighted_sum(lines, origin + first[pixel] * step, step, weights[pixel], rounding)
+            simd.store(results, to + pixel * step, total)
+        return
+    margins = errors[start:stop]
+    for pixel in range(len(first)):
+        total = _weighted_sum(
+            lines, origin + first[pixel] * step, step, weights[pixel], np.float32(0.5) + margins[pixel]
+        )
+        simd.store(results, to + pixel * step, total)
+    for pixel in range(len(first)):
+        total = load_lanes(results, to + pixel * step, STRIP)
+        if _is_doubtful(total, margins[pixel]):
+            total = _exact_levels(lines, origin + first[pixel] * step, step, weights[pixel])
+        _store_levels(results, to + pixel * step, total)
 
 
 @kernel
@@ -140,11 +194,8 @@ def filter_rows(
             start = max(min(next_start, stop - LANES), 0)
             span = first[stop - 1] + weights.shape[1] - first[start]
             _turn_in(source, top, first[start] * channels, span * channels, lines)
-            for pixel in range(start, stop):
-                for channel in range(channels):
-                    at = ((first[pixel] - first[start]) * channels + channel) * STRIP
-                    to = ((pixel - start) * channels + channel) * STRIP
-                    _filter(lines, at, channels * STRIP, weights, errors, pixel, results, to, rounding)
+            for channel in range(channels):
+                _filter_tile(lines, first, weights, errors, rounding, start, stop, channel, channels, results)
             _turn_out(results, (stop - start) * channels, target, top, start * channels)
 
 

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from taskscope.core.resize.filters import FILTERS, PILLOW_FILTERS, Doubles
 
 FIXED_POINT_BITS = 22
-FRACTION_BITS = 14
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,13 +32,14 @@ class Taps:
         return (whole / (1 << FIXED_POINT_BITS)).astype(np.float32)
 
     @cached_property
-    def float_errors(self) -> NDArray[np.int32]:
-        """How far a sum of bytes times `fixed_point` can stray if it keeps FRACTION_BITS bits, in units of the last.
+    def float_errors(self) -> NDArray[np.float32]:
+        """How far a float32 sum of bytes times `fixed_point` can stray, for each target pixel.
 
-        A tap adds half a unit in the sum and a quarter in the product, unless its weight has no finer bits.
+        Sums stay under 512, so each addition rounds by at most 2^-16, and all products together by twice that.
+        Nothing rounds if the weights are multiples of 2^-15.
         """
-        scaled = self.fixed_point * (1 << FRACTION_BITS)
-        return ((3 * (scaled != np.floor(scaled)).sum(1) + 3) // 4).astype(np.int32)
+        scaled = self.fixed_point * 2**15
+        return (scaled != np.floor(scaled)).any(1) * np.float32((scaled.shape[1] + 2) / 2**16)
 
 
 def mirror(indices: NDArray[np.int64], length: int) -> NDArray[np.int64]:

@@ -14,7 +14,8 @@ from taskscope.core.warp.mapping import Mapping, Size, is_inside
 from taskscope.kernels.backend import choose_backend
 
 # Weights are interpolated between this many phases, which leaves an error near float32's rounding.
-PHASES = 512
+PHASE_BITS = 9
+PHASES = 1 << PHASE_BITS
 # Keeps a coordinate on the far edge inside the last pixel.
 EDGE = 0.5 - 1e-7
 

@@ -10,7 +10,7 @@ from taskscope.core.resize.filters import Doubles
 from taskscope.core.resize.pixels import KERNEL_TYPES, to_type
 from taskscope.core.resize.separable_numba import Pixels
 from taskscope.core.warp.mapping import Mapping, Projective, Size
-from taskscope.core.warp.sampling import EDGE, PHASES, Interpolator
+from taskscope.core.warp.sampling import EDGE, PHASE_BITS, PHASES, Interpolator
 from taskscope.kernels import simd
 from taskscope.kernels.jit import inline, kernel, routine
 from taskscope.kernels.simd import LANES, Vector, convert, load_lanes
@@ -63,12 +63,16 @@ def _interpolate(
         simd.store(row_weights, x * len(lanes), _weights(table, steps[0, x], rests[0, x], lanes))
     for x in range(count):
         column_weights = _weights(table, steps[1, x], rests[1, x], lanes)
-        corner = (steps[0, x] // PHASES * width + steps[1, x] // PHASES) * stride
+        corner = ((steps[0, x] >> PHASE_BITS) * width + (steps[1, x] >> PHASE_BITS)) * stride
         for plane in range(len(planes)):
             at = corner + plane * height * width
-            total = convert(load_lanes(planes, at, lanes), table) * row_weights[x, 0]
+            # Two sums, so that neither waits long for its last addition.
+            even = convert(load_lanes(planes, at, lanes), table) * row_weights[x * len(lanes)]
+            odd = simd.splat_lanes(table.dtype.type(0), lanes)
             for tap in range(1, len(taps)):
-                total += convert(load_lanes(planes, at + tap * width, lanes), table) * row_weights[x, tap]
+                line = convert(load_lanes(planes, at + tap * width, lanes), table)
+                even, odd = odd + line * row_weights[x * len(lanes) + tap], even
+            total = even + odd
             values[plane, x] = simd.total(total * column_weights)
 
 
@@ -148,7 +152,7 @@ def sample_numba(
     outside, rounding = (fill is not None, float(fill or 0)), 0.0 if target.dtype.kind == "f" else 0.5
 
     def work(start: int, stop: int) -> None:
-        shapes = (2, _RUN), (_RUN, len(lanes)), (planes.shape[1], _RUN)
+        shapes = (2, _RUN), _RUN * len(lanes), (planes.shape[1], _RUN)
         scratch = np.zeros((2, _RUN)), np.zeros((2, _RUN), np.int32), *(np.zeros(s, weights.dtype) for s in shapes)
         spare = np.empty(_RUN, target.dtype)
         _sample(

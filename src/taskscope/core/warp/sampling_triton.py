@@ -23,7 +23,7 @@ def _locate(
     return step // _PHASES, step % _PHASES, position - step
 
 
-@triton.jit(do_not_specialize=["height", "width", "source_height", "source_width", "plane_count", "plane_size"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["height", "width", "source_height", "source_width", "plane_count", "plane_rows"])  # type: ignore[untyped-decorator]
 def _sample(
     coefficients: tl.tensor,
     table: tl.tensor,
@@ -32,7 +32,7 @@ def _sample(
     target: tl.tensor,
     geometry_stride: int,
     plane_count: int,
-    plane_size: int,
+    plane_rows: int,
     row_size: int,
     source_height: int,
     source_width: int,
@@ -68,14 +68,16 @@ def _sample(
     lane = tl.arange(0, LANES)[None, :]
     entries = table + column_phase[:, None] * 2 * LANES + lane
     column_weights = tl.load(entries) + tl.load(entries + LANES) * column_rest.to(number)[:, None]
-    row_entries, row_rests = table + row_phase[:, None] * 2 * LANES, row_rest.to(number)[:, None]
+    entries = table + row_phase[:, None] * 2 * LANES + lane
+    row_weights = tl.load(entries) + tl.load(entries + LANES) * row_rest.to(number)[:, None]
+    plane_size = plane_rows * row_size
     window = coefficients + image * plane_count * plane_size + ((top * row_size + left) * STRIDE)[:, None] + lane
     written = target + image * plane_count * height * width + row * width + column
     plane = 0
     while plane < plane_count:
         total = tl.zeros((SIDE * SIDE, LANES), number)
-        for tap in tl.static_range(TAPS):
-            row_weight = tl.load(row_entries + tap) + tl.load(row_entries + LANES + tap) * row_rests
+        for tap in tl.range(TAPS, loop_unroll_factor=4):
+            row_weight = tl.sum(tl.where(lane == tap, row_weights, 0.0), 1, keep_dims=True)
             total += tl.load(window + tap * row_size) * row_weight
         value = tl.sum(total * column_weights, 1)
         if fill is not None:
@@ -103,11 +105,11 @@ def sample_triton(
     with torch.cuda.device_of(planes):
         _sample[(programs,)](
             *(planes, table, geometry, None if fill is None else planes.new_full((), fill), target),
-            *(geometry.stride(0) * (len(geometry) > 1), planes.shape[1], planes[0, 0].numel(), planes.shape[3]),
+            *(geometry.stride(0) * (len(geometry) > 1), planes.shape[1], *planes.shape[2:]),
             *source,
             *mapping.size,
             *(projective, interpolator.shift, interpolator.period, interpolator.stride),
             *(interpolator.taps, interpolator.lanes, _SIDE),
-            num_warps=2,
+            num_warps=_SIDE**2 // 16 if interpolator.lanes > 4 else 2,
         )
     return target
