@@ -68,8 +68,8 @@ def cpu() -> Iterator[Row]:
     fast = has_bfloat16(torch.device("cpu"))
     work = f"Train at 112 px, {'with' if fast else 'without'} bfloat16"
     yield compare(f"{work}: `small-cnn`", Recipe(epochs=4, batch_size=32), 112, 640, 1, "cpu", 2 if fast else None)
-    recipe = Recipe(model="resnet18", epochs=4 if fast else 1, batch_size=32)
-    yield compare(f"{work}: `resnet18`", recipe, 112, 320 if fast else 96, 1, "cpu", 2 if fast else None)
+    if fast:
+        yield compare(f"{work}: `resnet18`", Recipe(model="resnet18", epochs=4, batch_size=32), 112, 320, 1, "cpu", 2)
 
 
 def gpu() -> Iterator[Row]:

@@ -69,7 +69,6 @@ def test_another_package_adds_a_step(spec, tmp_path, monkeypatch):
         ({"classifier": {"model": "smallcnn"}}, "Did you mean 'small-cnn'"),
         ({"classifier": {"model": "resnet18.nothing"}}, "no weights named"),
         ({"classifier": {"mode": "frozen"}}, "no pretrained weights"),
-        ({"conditions": []}, "There is no condition"),
         ({"conditions": steps({"kind": "fmp"})}, "Did you mean 'fpm'"),
         ({"conditions": steps({"na": 0.1})}, "should be a table with a kind"),
         ({"conditions": steps({"kind": "fpm", "na": 0.1, "metod": "raw"})}, "In the fpm step.*Did you mean 'method'"),

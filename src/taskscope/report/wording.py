@@ -1,6 +1,7 @@
 """Figures and findings in words."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,11 +73,10 @@ def evidence(trial: Record) -> str:
         return ""
     key = found["goal"]["cost"]
     subject = f"The closest is {found['closest']}. With it" if found["closest"] else "With it"
-    price = (
-        f"{cost(found['cost'])} {COST_NAMES[key]} a sample"
-        if key in COST_NAMES
-        else f"{setting_name(key)} {found['cost']:g}"
-    )
+    price = f"{setting_name(key)} {found['cost']:g}"
+    if key in COST_NAMES:
+        unit = re.sub(r"s\b", "", COST_NAMES[key]) if found["cost"] == 1 else COST_NAMES[key]
+        price = f"{cost(found['cost'])} {unit} a sample"
     return (
         f"{subject}, at {price}, {trial['model']} reads {percent(found['accuracy'])} % of the test images against "
         f"{percent(found['clean_accuracy'])} % when clean: {change(found['drop'])} points "

@@ -113,8 +113,6 @@ def _expand(written: Mapping[str, Any], file: Path | None) -> Study:
     if not data.source.lower().startswith("builtin:"):
         data = data.model_copy(update={"source": str(folder / Path(data.source).expanduser())})
     conditions = expand(parsed.conditions, folder)
-    if not conditions and not parsed.test_conditions:
-        raise InputError('There is no condition. Add [[conditions]] with steps = [{ kind = "fpm", na = [0.05, 0.2] }].')
     _check_cost(parsed.goal.cost, conditions)
     models = [model for table in parsed.classifier for model in _models(table, folder)]
     if len({model.name for model in models}) < len(models):
