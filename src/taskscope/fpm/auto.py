@@ -11,10 +11,10 @@ from taskscope.core.devices import batch_size
 from taskscope.core.errors import InputError
 from taskscope.core.progress import progress
 from taskscope.fpm.calibration import calibrate, find_orientation
-from taskscope.fpm.diagnosis import judge_fit
-from taskscope.fpm.findings import Findings
+from taskscope.fpm.diagnosis import Verdict, judge_fit
 from taskscope.fpm.field_map import FieldMap, map_field
-from taskscope.fpm.layout import Axis, border_px, calibration_side, field_side, repeats_beyond_edges, textured_corners
+from taskscope.fpm.findings import Findings
+from taskscope.fpm.layout import Axis, border_px, calibration_side, field_side, textured_corners
 from taskscope.fpm.levels import measure_levels
 from taskscope.fpm.mosaic import Mosaic
 from taskscope.fpm.optics import DEFOCUS, PARALLAX, build_optics, corrected
@@ -35,8 +35,7 @@ class Calibration:
     search: Search
     """On the tile that was calibrated first, with the LED table in the right orientation."""
     field_map: FieldMap
-    explained: float
-    doubts: tuple[str, ...]
+    verdict: Verdict
 
 
 def reconstruct_auto(
@@ -44,8 +43,8 @@ def reconstruct_auto(
 ) -> Reconstruction:
     capture = readings.capture
     levels = measure_levels(readings, estimate_dark=capture.dark is None)
-    cutter = TileCutter(readings, levels, options.stray_light, repeats_beyond_edges(readings))
-    calibration = _calibrate(cutter, options, measured_pupil)
+    cutter = TileCutter(readings, levels, options.stray_light)
+    calibration = calibrate_field(cutter, options, measured_pupil)
     passes = _MOST_PASSES if iterations is None else iterations
     plan = Plan(passes, iterations is None, options.step, options.recover_pupil, options.gains, options.stray_light)
     rows, columns = _lay_out(cutter, calibration, options.tile_px)
@@ -56,7 +55,7 @@ def reconstruct_auto(
     field = mosaic.finish(math.sqrt(levels.bright / (1 if patterns is None else patterns.max())))
     microscope = corrected(stated, calibration.field_map.at(np.zeros(2)))
     estimates = findings.estimates(cutter, calibration.orientation, stated, calibration.field_map, options)
-    estimates = replace(estimates, explained=calibration.explained, notes=calibration.doubts + estimates.notes)
+    estimates = replace(estimates, explained=calibration.verdict.explained, warnings=calibration.verdict.warnings)
     return Reconstruction(
         field, findings.pupil, findings.history, findings.converged, microscope, upsample, (estimates,)
     )
@@ -68,7 +67,7 @@ def _position_mm(cutter: TileCutter, corners: object, side: int) -> NDArray[np.f
     return (np.asarray(corners) + (side - np.array(capture.frame_shape)) / 2) * capture.microscope.pixel_um / 1e3
 
 
-def _calibrate(cutter: TileCutter, options: Options, measured_pupil: torch.Tensor | None) -> Calibration:
+def calibrate_field(cutter: TileCutter, options: Options, measured_pupil: torch.Tensor | None) -> Calibration:
     capture = cutter.readings.capture
     microscope, (corrections, free) = capture.microscope, options.start()
     find_parallax, free[PARALLAX] = bool(free[PARALLAX]), False
@@ -88,7 +87,7 @@ def _calibrate(cutter: TileCutter, options: Options, measured_pupil: torch.Tenso
         microscope = replace(microscope, leds=microscope.leds.oriented(orientation))
         search, corner, border = first_tile(corrections[DEFOCUS])
         search, corrections = calibrate(search, corrections, options.gains)
-        explained, doubts = judge_fit(search, corrections, options.accept_poor_fit)
+        verdict = judge_fit(search, corrections, options.accept_poor_fit)
         advance(1)
 
     side = search.tile.side
@@ -103,7 +102,7 @@ def _calibrate(cutter: TileCutter, options: Options, measured_pupil: torch.Tenso
         corners = textured_corners(cutter.readings, side, (rows, columns))
         sites = [replace(search, tile=cutter.cut_one(corner, side, border)) for corner in corners]
         field_map = map_field(corrections, position_mm, sites, _position_mm(cutter, corners, side), find_parallax)
-    return Calibration(orientation, search, field_map, explained, doubts)
+    return Calibration(orientation, search, field_map, verdict)
 
 
 def _lay_out(cutter: TileCutter, calibration: Calibration, tile_px: int | None) -> tuple[Axis, Axis]:
@@ -113,8 +112,6 @@ def _lay_out(cutter: TileCutter, calibration: Calibration, tile_px: int | None) 
         calibration.search.microscope, float(np.median(abs(calibration.field_map.at(spread)[..., DEFOCUS])))
     )
     side = tile_px or field_side(shape, border)
-    if cutter.periodic and height == width == (tile_px or field_side(shape, 0)):
-        side, border = height, 0
     if side < 8 * border and side < max(shape) + 2 * border:
         raise InputError(f"tile_px is {side}, but this blur needs tiles of {8 * border} px or more. Leave it out.")
     return Axis(height, side, border), Axis(width, side, border)

@@ -1,31 +1,88 @@
-"""Say why a geometry can't work, or can't explain the frames."""
+"""Judge whether the calibrated geometry explains the frames, and say what is likely wrong if it doesn't."""
 
-import math
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
-from taskscope.core.errors import ConvergenceError, InputError
-from taskscope.fpm.instrument import Microscope
+from taskscope.core.errors import ConvergenceError
+from taskscope.fpm.calibration import inner_frames
 from taskscope.fpm.optics import APERTURE, DEFOCUS, HEIGHT, RIM_WIDTH, ROTATION, SHIFT, Corrections, corrected
 from taskscope.fpm.search import Search
-from taskscope.fpm.solver import Plan
+from taskscope.fpm.solver import Plan, Solver
 from taskscope.io.guards import listed
 
-_POOR_FIT, _DOUBTFUL_FIT = 0.0, 0.0
+# Sound captures explain over 0.8 of their detail. Those with a wrong pixel or a few misplaced LEDs explain 0.65 to 0.8,
+# and fit hardly better than with the array turned by a quarter. A wrong order or NA explains under 0.3.
+_POOR, _DOUBTFUL, _GOOD = 0.45, 0.7, 0.83
+_NO_MARGIN, _CLEAR_MARGIN = 0.05, 0.7
+_ABOVE_NOISE = 3.0
+_BOUNDED = {"shift": SHIFT, "rotation": ROTATION, "height": HEIGHT, "NA": APERTURE, "defocus": DEFOCUS}
+_CHECKS = (
+    "Check the order of the LEDs, their pitch and height, the NA, the wavelength, the pixel size at the sample, the "
+    "exposures, and whether the frames are intensities or amplitudes."
+)
 
 
-def judge_fit(search: Search, corrections: Corrections, accept_poor_fit: bool) -> tuple[float, tuple[str, ...]]:
+@dataclass(frozen=True)
+class Verdict:
+    explained: float
+    warnings: tuple[str, ...] = ()
+
+
+def judge_fit(search: Search, corrections: Corrections, accept_poor_fit: bool) -> Verdict:
+    """Raises `ConvergenceError` for a poor fit, unless that is accepted."""
     solver = search.solver(corrections[None]).run(Plan(passes=8, gains=True))
-    t = search.tile
-    o = solver.order
-    import dataclasses as dc, torch
+    explained, detailed = solver.explained[0, solver.order], _shows_detail(solver)
+    margin = _margin_over_turned_array(search, corrections)
+    clues = _misplaced_bright_frames(search, corrections) + _reached_bounds(search, corrections)
+    if detailed.any():
+        share = float(explained[detailed].mean())
+        poor, doubtful = share < _POOR, share < (_DOUBTFUL if margin > _CLEAR_MARGIN else _GOOD)
+        problem = f"it predicts only {share:.0%} of the detail in them, even after calibration"
+    else:
+        share, poor, doubtful = float(explained.mean()), margin < _NO_MARGIN, margin < _CLEAR_MARGIN
+        problem = "it predicts no detail in them above the noise, so either it is wrong or they are blank or too dim"
+    if not (poor or doubtful):
+        return Verdict(share, tuple(clues))
+    verb = "can't explain" if poor else "may not explain"
+    message = " ".join([f"The geometry {verb} the frames: {problem}.", *clues, _CHECKS])
+    if poor and not accept_poor_fit:
+        raise ConvergenceError(f"{message} To see the picture anyway, set accept_poor_fit (--accept-poor-fit).")
+    return Verdict(share, (message,))
 
-    rng = np.random.default_rng(0)
-    e = solver.explained[0, o]
-    u = t.unscattered[0, o]
-    DEBUG.clear()
-    DEBUG.update(search=search, corrections=corrections, solver=solver)
-    return float(e.mean()), ()
+
+def _shows_detail(solver: Solver) -> torch.Tensor:
+    """For each frame that was visited. The best bright-field frame's error is at least the shot noise."""
+    unscattered, offsets, variances, errors = (
+        values[0, solver.order]
+        for values in (solver.tiles.unscattered, solver.tiles.offsets, solver.tiles.variances, solver.errors)
+    )
+    noise = torch.maximum(offsets / 2, errors[unscattered == unscattered.max()].min())
+    return variances > _ABOVE_NOISE * noise
 
 
-DEBUG = {}
+def _margin_over_turned_array(search: Search, corrections: Corrections) -> float:
+    trials = np.tile(corrections, (3, 1))
+    trials[1:, ROTATION] += 90, -90
+    found, *turned = inner_frames(replace(search, free=np.zeros_like(search.free))).scores(trials)
+    return float(min(turned) - found)
+
+
+def _misplaced_bright_frames(search: Search, corrections: Corrections) -> list[str]:
+    microscope = corrected(search.microscope, corrections)
+    if microscope.leds.patterns is not None:
+        return []
+    angles = np.hypot(*microscope.leds.directions().T) / microscope.na
+    unscattered = search.tile.unscattered[0].numpy(force=True)
+    cases = [
+        ((unscattered > 0.8) & (angles > 1 + 2 * RIM_WIDTH), "are bright, but their LEDs lie outside the aperture"),
+        ((unscattered == 0) & (angles < 1 - 2 * RIM_WIDTH), "are dark, but their LEDs lie inside the aperture"),
+    ]
+    return [f"Frames {listed(np.flatnonzero(frames) + 1)} {problem}." for frames, problem in cases if frames.any()]
+
+
+def _reached_bounds(search: Search, corrections: Corrections) -> list[str]:
+    at_bound = search.free & (abs(corrections) > 0.95 * search.bounds)
+    names = [name for name, parameter in _BOUNDED.items() if at_bound[parameter].any()]
+    return [f"The correction of the {' and the '.join(names)} reached its limit."] if names else []

@@ -43,7 +43,7 @@ class Findings:
         self._histories += solver.histories()
         self._defocus_um += corrections[:, DEFOCUS].tolist()
         self._saturated += tiles.saturated.tolist()
-        stray_light = tiles.floors + solver.backgrounds - tiles.offsets
+        stray_light = solver.backgrounds - tiles.offsets
         self._frames += torch.stack([solver.gains, solver.trust, stray_light], 1).cpu()
         distances_mm = np.hypot(*positions_mm.T)
         if distances_mm.min() < self._nearest_mm:

@@ -15,6 +15,7 @@ frame lies on pixel (0, 0) of the finer grid. A clear sample has amplitude 1 whe
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -100,7 +101,8 @@ class Capture:
     A frame becomes (frame - dark) / exposure before it is used. `dark` and `saturation` are in the frames' own units.
     """
 
-    frames: Array
+    frames: Any
+    """An array or a tensor. From `read_capture`, an object that reads a frame when indexed; `numpy.asarray` reads all."""
     microscope: Microscope
     dark: float | Array | None = None
     """One level, or an (H, W) frame taken with every LED off. Without it, "auto" estimates a level."""
@@ -110,6 +112,10 @@ class Capture:
     """The reading at which the camera clips. Without it, "auto" takes the highest reading for it."""
     amplitudes: bool = False
     """Whether the frames, `dark` and `saturation` are square roots of intensities."""
+    pupil: Array | None = None
+    """A measured pupil for "auto" to start from: complex, centred, and on a frame's frequency grid."""
+    notes: tuple[str, ...] = ()
+    """What was assumed or left out in reading the frames."""
 
     def __post_init__(self) -> None:
         shape, expected = tuple(self.frames.shape), self.microscope.leds.frame_count

@@ -11,7 +11,7 @@ from taskscope.fpm.readings import Readings
 
 _SMALLEST_SIDE, _USUAL_SIDE, _LARGEST_SIDE = 32, 128, 1024
 # In borders: how much of a tile's edge is thrown away, and over how much neighbours then fade into each other.
-_MARGIN, _BLEND = 1.5, 2.0
+_MARGIN, _BLEND = 1.5, 2.5
 
 
 def border_px(microscope: Microscope, defocus_um: float) -> int:
@@ -28,7 +28,7 @@ def calibration_side(microscope: Microscope, frame_shape: tuple[int, int], borde
 
 def field_side(frame_shape: tuple[int, int], border: int) -> int:
     """Tiles that don't mostly overlap, or a single one if that costs no more."""
-    side = _power_of_two(max(_USUAL_SIDE, 3.2 * (2 * _MARGIN + _BLEND) * border))
+    side = _power_of_two(max(_USUAL_SIDE, 3 * (2 * _MARGIN + _BLEND) * border))
     whole = _power_of_two(max(frame_shape) + 2 * border)
     return whole if whole <= 2 * side and max(frame_shape) + 2 * border <= whole else side
 
@@ -89,15 +89,3 @@ def textured_corners(readings: Readings, side: int, grid: tuple[int, int]) -> li
         return [0.5] if count == 1 else np.linspace(0.05, 0.95, count).tolist()  # type: ignore[no-any-return]
 
     return sorted({corner(row, column) for row in middles(grid[0]) for column in middles(grid[1])})
-
-
-def repeats_beyond_edges(readings: Readings) -> bool:
-    """Whether opposite edges of the frames join as smoothly as neighbouring lines do. No camera's do."""
-    order = readings.capture.microscope.leds.centre_outwards()
-    frames = readings.whole_frames(order[:: max(1, len(order) // 24)][:12].tolist()).clamp(min=0).sqrt()
-    for lines in (frames, frames.mT):
-        across = (lines[:, 0] - lines[:, -1]).square().sum()
-        within = ((lines[:, 1] - lines[:, 0]).square() + (lines[:, -1] - lines[:, -2]).square()).sum() / 2
-        if across > 2.5 * within:
-            return False
-    return True

@@ -1,4 +1,4 @@
-"""What the frames tell before any solve: how bright the light is, the dark level, the noise, and what stray light adds."""
+"""What the frames tell before any solve: how bright the light is, the dark level and the noise."""
 
 from dataclasses import dataclass
 
@@ -13,9 +13,9 @@ from taskscope.fpm.readings import Readings, relative_exposures
 _DARK_FIELD, _BRIGHT_FIELD = 0.08, 0.85
 _DARKEST_FRAMES = 6
 _SAMPLES = 1 << 16
-LOW_TAIL = 0.02
-"""The quantile that stands for a frame's lowest values. A scattered field has zeros, so there it shows the floor."""
-_LOW_TAIL_SIGMAS, _LOWEST_TAIL, _LOWEST_TAIL_SIGMAS = 2.054, 0.001, 3.09
+# Two low quantiles, and how many standard deviations below its mean Gaussian noise has them.
+_LOW_TAIL, _LOW_TAIL_SIGMAS = 0.02, 2.054
+_LOWEST_TAIL, _LOWEST_TAIL_SIGMAS = 0.001, 3.09
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,6 @@ class Levels:
     dark: torch.Tensor
     noise: torch.Tensor
     """The standard deviation of a pixel that no light reaches."""
-    low_tail: torch.Tensor
-    """The `LOW_TAIL` quantile of such pixels."""
 
 
 def bright_field_weights(microscope: Microscope) -> np.ndarray:
@@ -59,7 +57,7 @@ def measure_levels(readings: Readings, estimate_dark: bool) -> Levels:
     # The dark level and the noise are the camera's, so they are the same in every frame before its exposure counts.
     darkest = (readings.means * exposures).argsort()[:_DARKEST_FRAMES].tolist()
     frames = readings.whole_frames(darkest) * exposures[darkest, None, None]
-    dark, noise, low_tail = torch.stack([_floor(frame) for frame in frames]).median(0).values
+    dark, noise = torch.stack([_floor(frame) for frame in frames]).median(0).values
     has_dark_field = (bright_field_weights(capture.microscope) == 0).sum() > len(darkest) // 2
     if not has_dark_field:
         dark, noise = torch.zeros_like(dark), torch.zeros_like(noise)
@@ -67,20 +65,18 @@ def measure_levels(readings: Readings, estimate_dark: bool) -> Levels:
     bright = float(bright_level(readings.means - dark, capture.microscope))
     if not bright > 1e-6 * float(readings.means.abs().max()):
         raise InputError("The frames hold no light above their dark level. Check the exposure and the dark frame.")
-    return Levels(bright, dark, noise / exposures, low_tail / exposures)
+    return Levels(bright, dark, noise / exposures)
 
 
 def _floor(frame: torch.Tensor) -> torch.Tensor:
-    """The dark level, noise and low tail of a frame with little light in it."""
+    """The dark level and the noise of a frame with little light in it."""
     darkest_block = torch.nn.functional.avg_pool2d(frame[None], min(12, *frame.shape)).flatten().quantile(0.05)
     values = frame.flatten()[:: 1 + 2 * (frame.numel() // _SAMPLES // 2)]
-    lowest, low = values.quantile(values.new_tensor([_LOWEST_TAIL, LOW_TAIL]))
+    lowest, low = values.quantile(values.new_tensor([_LOWEST_TAIL, _LOW_TAIL]))
     spread = ((values - darkest_block).clamp(max=0).square().sum() / (values < darkest_block).sum().clamp(min=1)).sqrt()
     # Speckle fills a block but reaches down to zero, while noise has a tail that points back at its mean. Rounded or
     # clipped readings hide that tail.
-    if (values <= low).float().mean() > 1.2 * LOW_TAIL or (values == low).sum() > 2:
-        return torch.stack([darkest_block, spread, low])
+    if (values == low).sum() > 2:
+        return torch.stack([darkest_block, spread])
     sigma = (low - lowest) / (_LOWEST_TAIL_SIGMAS - _LOW_TAIL_SIGMAS)
-    return torch.stack(
-        [torch.minimum(darkest_block, low + _LOW_TAIL_SIGMAS * sigma), torch.minimum(spread, sigma), low]
-    )
+    return torch.stack([torch.minimum(darkest_block, low + _LOW_TAIL_SIGMAS * sigma), torch.minimum(spread, sigma)])

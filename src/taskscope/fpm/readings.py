@@ -53,15 +53,21 @@ class Readings:
 
     def band(self, rows: torch.Tensor) -> torch.Tensor:
         """(frame, row, W): the given rows as they are stored, on the working device."""
-        runs = rows.tensor_split((rows.diff() != 1).nonzero()[:, 0] + 1)
-        parts = [as_tensor(self.source[:, slice(int(run[0]), int(run[-1]) + 1)]).to(self.device) for run in runs]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return padded(as_tensor(self.source[:, int(rows[0]) : int(rows[-1]) + 1]).to(self.device), rows, 1)
 
     def whole_frames(self, frames: list[int]) -> torch.Tensor:
         """The intensities (frame, H, W) of a few frames."""
         source = self.capture.frames if isinstance(self.source, _Spool) else self.source
         raw = torch.stack([as_tensor(source[frame]) for frame in frames]).to(self.device)
         return intensities(self.capture, raw, frames=frames)
+
+
+def padded(lines: torch.Tensor, wanted: torch.Tensor, axis: int) -> torch.Tensor:
+    """`lines` with the first and last repeated as often as `wanted`, a run of indices clipped at both ends, does."""
+    if lines.shape[axis] == len(wanted):
+        return lines
+    before, after = (int((wanted == end).sum()) - 1 for end in (wanted[0], wanted[-1]))
+    return torch.cat([lines.narrow(axis, 0, 1)] * before + [lines] + [lines.narrow(axis, -1, 1)] * after, axis)
 
 
 def intensities(capture: Capture, raw: torch.Tensor, pixels: Any = ..., frames: Any = ...) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """From a capture to the complex object."""
 
 import math
+import warnings
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -14,7 +15,7 @@ from taskscope.fpm.instrument import Capture, Microscope, require_usable
 from taskscope.fpm.options import Options
 from taskscope.fpm.projection import project
 from taskscope.fpm.readings import intensities, open_readings, require_real
-from taskscope.fpm.result import Reconstruction
+from taskscope.fpm.result import PoorFitWarning, Reconstruction
 
 Method = Literal["auto", "projection"]
 MAX_FIELD_PIXELS = 1 << 30
@@ -31,15 +32,14 @@ def reconstruct(
     iterations: int | None = None,
     upsample: int | None = None,
     *,
-    pupil: Array | None = None,
     device: str | torch.device | None = None,
     **options: Any,
 ) -> Reconstruction:
     """The object behind each capture of the batch, on a grid `upsample` times finer than the frames'.
 
-    "auto" estimates whatever `options` (see `Options`) leave open, and starts from `pupil` if one was measured: complex,
-    centred, on a frame's frequency grid. It raises `ConvergenceError` if no geometry near the stated one explains the
-    frames. "projection" is the plain method, which takes the microscope at its word.
+    "auto" estimates whatever `options` (see `Options`) leave open. It raises `ConvergenceError` if no geometry near the
+    stated one explains the frames, and warns if that is in doubt. "projection" is the plain method, which takes the
+    microscope at its word.
 
     `iterations` is the number of passes over the LEDs: by default "auto" decides, and "projection" makes 10. `upsample`
     is 4, or more where the LEDs reach further. Work runs where the frames are, unless `device` says otherwise.
@@ -49,8 +49,8 @@ def reconstruct(
     if method not in get_args(Method):
         raise unknown_name("method", method, get_args(Method))
     settings = Options(**options)
-    if method == "projection" and (options or pupil is not None):
-        raise InputError(f"{next(iter(options), 'pupil')} is a setting of method 'auto'. Leave it out, or use 'auto'.")
+    if method == "projection" and options:
+        raise InputError(f"{next(iter(options))} is a setting of method 'auto'. Leave it out, or use 'auto'.")
     upsample = _checked_upsample(capture, upsample)
     if iterations is not None and not (isinstance(iterations, int | np.integer) and 1 <= iterations <= MAX_PASSES):
         raise InputError(f"iterations is {iterations!r}, but it should be a whole number from 1 to {MAX_PASSES:,}.")
@@ -60,7 +60,9 @@ def reconstruct(
     if method == "projection":
         result = _project(capture, iterations or _PROJECTION_PASSES, upsample, place)
     else:
-        result = _auto(capture, settings, pupil, iterations, upsample, place)
+        result = _auto(capture, settings, iterations, upsample, place)
+    for message in (message for estimates in result.batch_estimates for message in estimates.warnings):
+        warnings.warn(message, PoorFitWarning, stacklevel=2)
     batch = tuple(capture.frames.shape[:-3])
 
     def shaped(values: Any, axes: int) -> Array:
@@ -73,7 +75,7 @@ def reconstruct(
 
 def _checked_upsample(capture: Capture, upsample: int | None) -> int:
     if upsample is None:
-        upsample = max(4, _needed_upsample(capture.microscope))
+        upsample = default_upsample(capture.microscope)
     if not isinstance(upsample, int | np.integer) or upsample < 1:
         raise InputError(f"upsample is {upsample!r}, but it should be a whole number, 1 or more.")
     if (pixels := math.prod(capture.frame_shape) * int(upsample) ** 2) > MAX_FIELD_PIXELS:
@@ -84,9 +86,10 @@ def _checked_upsample(capture: Capture, upsample: int | None) -> int:
     return int(upsample)
 
 
-def _needed_upsample(microscope: Microscope) -> int:
+def default_upsample(microscope: Microscope) -> int:
+    """4, or what the steepest LEDs need."""
     reach_na = microscope.na + abs(microscope.leds.directions()).max()
-    return math.ceil(2 * reach_na * microscope.pixel_um / microscope.wavelength_um)
+    return max(4, math.ceil(2 * reach_na * microscope.pixel_um / microscope.wavelength_um))
 
 
 def _project(capture: Capture, iterations: int, upsample: int, device: torch.device) -> Reconstruction:
@@ -101,7 +104,7 @@ def _project(capture: Capture, iterations: int, upsample: int, device: torch.dev
 
 
 def _auto(
-    capture: Capture, options: Options, pupil: Array | None, iterations: int | None, upsample: int, device: torch.device
+    capture: Capture, options: Options, iterations: int | None, upsample: int, device: torch.device
 ) -> Reconstruction:
     from taskscope.fpm.auto import reconstruct_auto
     from taskscope.fpm.measured_pupil import spanning_aperture
@@ -111,7 +114,7 @@ def _auto(
             f"Method 'auto' needs frames of {_SMALLEST_FRAME} px or more, from 3 or more LEDs, but the frames have the "
             f"shape {tuple(capture.frames.shape)}. Use method 'projection'."
         )
-    measured = None if pupil is None else spanning_aperture(pupil, capture).to(device)
+    measured = None if capture.pupil is None else spanning_aperture(capture.pupil, capture).to(device)
     results = []
     for index in np.ndindex(*capture.frames.shape[:-3]):
         with (

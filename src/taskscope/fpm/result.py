@@ -10,6 +10,10 @@ from taskscope.core.errors import InputError
 from taskscope.fpm.instrument import Microscope
 
 
+class PoorFitWarning(UserWarning):
+    """A result was returned, but its geometry explains the frames badly."""
+
+
 @dataclass(frozen=True)
 class Estimates:
     """What "auto" found in one capture, or was told. The optics are those at the middle of the field."""
@@ -41,7 +45,9 @@ class Estimates:
     tile_px: int
     tiles: int
     notes: tuple[str, ...] = ()
-    """What had to be corrected, and what is in doubt, in words."""
+    """What had to be corrected, in words."""
+    warnings: tuple[str, ...] = ()
+    """Why the result is in doubt, if it is."""
 
 
 @dataclass(frozen=True, eq=False)

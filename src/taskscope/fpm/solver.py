@@ -16,7 +16,8 @@ _TRUSTED_RESIDUAL = 3.0
 _PUPIL_BLUR = 0.07
 _PUPIL_MOMENTUM = 0.5
 _LARGEST_TRANSMISSION = 1.3
-_LARGEST_GAIN = 30.0
+_LARGEST_GAIN = 100.0
+_TINY = 1e-20
 
 
 @dataclass(frozen=True)
@@ -43,26 +44,25 @@ class Solver:
         self.spectrum = resize_spectrum(start, (optics.spectrum_side,) * 2).contiguous()
         self.pupil = optics.pupil
         ones = tiles.means.new_ones(len(self.pupil), tiles.means.shape[1])
-        self.gains = ones if gains is None else ones * gains
-        self.backgrounds = ones * tiles.offsets
+        self.gains = self._first_gains = ones if gains is None else ones * gains
+        self.backgrounds = ones * (tiles.offsets + tiles.floors)
         self.trust = ones
         self.errors = ones
         """(batch, frame): the mean squared amplitude error in the last pass."""
+        self.explained = ones
+        """(batch, frame): the share of each frame's variance that the other frames predicted, whatever its gain."""
         self.steps = ones[:, 0]
         self._residuals: list[torch.Tensor] = []
         self._passes = torch.zeros_like(self.steps, dtype=torch.int64)
         self._pupil_velocity = torch.zeros_like(self.pupil)
-        self._bright = (tiles.unscattered == tiles.unscattered.amax(1, keepdim=True))[:, order].expand(len(ones), -1)
+        self._visited = torch.zeros_like(ones[0]).index_fill_(0, order, 1)
+        unscattered = tiles.unscattered[:, order].expand(len(ones), -1)
+        self._bright = unscattered == unscattered.amax(1, keepdim=True)
 
     @property
     def score(self) -> torch.Tensor:
         """(batch,): the mean log error of the frames, so that dark ones count fully and no bad one can take over."""
-        return (self.errors / self.tiles.means.clamp(min=1e-20) + 1e-7)[:, self.order].log().mean(1)
-
-    @property
-    def explained(self) -> torch.Tensor:
-        """(batch, frame): the share of each frame's variance that the other frames predicted."""
-        return (1 - self.errors / self.tiles.variances.clamp(min=1e-20)).clamp(0, 1)
+        return (self.errors / self.tiles.means.clamp(min=_TINY) + 1e-7)[:, self.order].log().mean(1)
 
     @property
     def converged(self) -> torch.Tensor:
@@ -92,54 +92,67 @@ class Solver:
     def fields(self, upsample: int) -> torch.Tensor:
         """(batch, side x upsample, side x upsample): the objects."""
         side = self.tiles.side * upsample
-        field = to_field(self.spectrum, (side, side))
+        field = to_field(self.spectrum * self._throughput()[:, None, None], (side, side))
         return field.mul_(self.optics.illumination(side).conj()) if self.optics.curvature.any() else field
+
+    def _throughput(self) -> torch.Tensor:
+        """(batch,): how much pupil and gains have come to brighten the unscattered light, at the object's expense."""
+        width = self.pupil.shape[-1]
+        row, column = (self.optics.spectrum_side // 2 - self.optics.corners[:, self.order, 0]).unbind(-1)
+        entries = torch.arange(len(row), device=row.device)[:, None]
+        passed = self.pupil[entries, row.clamp(0, width - 1), column.clamp(0, width - 1)].abs()
+        inside = torch.hypot((row - width // 2).float(), (column - width // 2).float()) < width / 2
+        weights = self._bright * inside * self.trust[:, self.order] ** 2
+        factors = passed * (self.gains / self._first_gains)[:, self.order].sqrt()
+        return ((weights * factors).sum(1) + 1e-9) / (weights.sum(1) + 1e-9)
 
     def _sweep(self, steps: torch.Tensor, active: torch.Tensor, pupil_sums: bool) -> Sums:
         # The sweep scales the measurement, not the model.
         scales, backgrounds = self.gains.rsqrt(), self.backgrounds / self.gains
         steps = steps[:, None] * self.trust
         sums = sweep(self.spectrum, self.pupil, self._views, steps, scales, backgrounds, pupil_sums=pupil_sums)
-        self.errors = torch.where(active[:, None], sums.frames[..., 0] * self.gains / self.tiles.pixels, self.errors)
+        errors, by_predicted = (sums.frames[..., :2] * (self.gains / self.tiles.pixels)[..., None]).unbind(-1)
+        predicted = torch.maximum(self.tiles.means - errors - 2 * by_predicted, by_predicted.abs()) + _TINY
+        explained = 1 - (errors - by_predicted**2 / predicted) / self.tiles.variances.clamp(min=_TINY)
+        self.errors = torch.where(active[:, None], errors, self.errors)
+        self.explained = torch.where(active[:, None], explained.clamp(0, 1), self.explained)
         visited = self.errors[:, self.order]
         self._passes += active
-        self._residuals.append(visited.sum(1) / self.tiles.means[:, self.order].sum(1).clamp(min=1e-20))
+        self._residuals.append(visited.sum(1) / self.tiles.means[:, self.order].sum(1).clamp(min=_TINY))
         # No sound frame errs by much more than a good bright-field one. Vignetted and broken ones do.
         usual = visited.masked_fill(~self._bright, torch.nan).nanquantile(0.3, dim=1, keepdim=True)
         self.trust = ((_TRUSTED_RESIDUAL * usual + 1e-12) / (self.errors + 1e-12)).clamp(max=1)
         return sums
 
     def _correct(self, sums: Sums, plan: Plan, steps: torch.Tensor) -> None:
-        """One damped Gauss-Newton step on each unknown of the model intensity = gain x |field|^2 + background."""
+        """One damped Gauss-Newton step on each unknown of the model: intensity = gain x |field|^2 + background."""
         if sums.pupil_change is not None and sums.pupil_weight is not None:
             self._correct_pupil(sums.pupil_change, sums.pupil_weight, steps.sqrt())
-        tiles = self.tiles
-        by_predicted, over_predicted = (
-            sums.frames[..., 1] * self.gains / tiles.pixels,
-            sums.frames[..., 2] / tiles.pixels,
-        )
-        # A frame that the object doesn't yet explain would push its own gain to zero, and turn its signal into a floor.
-        confidence = self.explained.square() * (steps > 0)[:, None]
+        tiles, active = self.tiles, (steps > 0)[:, None]
+        by_predicted = sums.frames[..., 1] * self.gains / tiles.pixels
+        over_predicted = sums.frames[..., 2] / tiles.pixels
+        # A frame that the object doesn't yet explain would push its gain to zero, and turn its signal into a floor.
+        confidence = self.explained.square() * self._visited
         if plan.gains:
-            signal = (tiles.means - self.backgrounds).clamp(min=1e-20)
-            change = (
-                2
-                * (by_predicted - self.backgrounds * over_predicted)
-                / (signal**2 / tiles.means.clamp(min=1e-20) + 4 * self.errors + 1e-20)
-            )
-            gains = (
-                self.gains
-                * (
-                    change.clamp(-0.7, 0.7)
-                    * torch.maximum(confidence, (tiles.unscattered == 1) * self.trust * (steps > 0)[:, None])
-                ).exp()
-            )
-            scale = ((gains[:, self.order].log() * self._bright).sum(1) / self._bright.sum(1).clamp(min=1)).exp()
-            self.gains = (gains / scale[:, None]).clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN)
-            self.spectrum *= scale.sqrt()[:, None, None]
+            self._correct_gains(by_predicted - self.backgrounds * over_predicted, confidence, active)
         if plan.stray_light:
-            change = confidence * (tiles.unscattered == 0) * over_predicted / tiles.inverse_means
+            change = active * confidence * (tiles.unscattered == 0) * over_predicted / tiles.inverse_means
             self.backgrounds = torch.minimum(self.backgrounds + change, tiles.means).clamp(min=0)
+
+    def _correct_gains(self, slope: torch.Tensor, confidence: torch.Tensor, active: torch.Tensor) -> None:
+        tiles, dark_field = self.tiles, self.tiles.unscattered == 0
+        signal = (tiles.means - self.backgrounds).clamp(min=0)
+        change = (2 * slope / (signal**2 / (tiles.means + _TINY) + 4 * self.errors + _TINY)).clamp(-0.7, 0.7)
+        # Dark-field frames too faint to tell their own gain follow the others, which were likely exposed alike.
+        common = (change * confidence * dark_field).sum(1, keepdim=True) / (
+            (confidence * dark_field).sum(1, keepdim=True) + 1
+        )
+        confidence = torch.maximum(confidence, (tiles.unscattered == 1) * self.trust)
+        gains = self.gains * (active * torch.lerp(common * dark_field, change, confidence)).exp()
+        # Left alone, all gains would drift together, and the object's brightness the other way.
+        scale = ((gains[:, self.order].log() * self._bright).sum(1) / self._bright.sum(1)).exp()
+        self.gains = (gains / scale[:, None]).clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN)
+        self.spectrum *= scale.sqrt()[:, None, None]
 
     def _correct_pupil(self, change: torch.Tensor, weight: torch.Tensor, steps: torch.Tensor) -> None:
         """Apply a smoothed least-squares correction. A rough pupil would fit noise, and print the LED grid as stripes."""

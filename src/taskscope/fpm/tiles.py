@@ -5,12 +5,14 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from taskscope.fpm.levels import LOW_TAIL, Levels, bright_field_weights, unscattered_share
-from taskscope.fpm.readings import Readings, intensities
+from taskscope.fpm.levels import Levels, bright_field_weights, unscattered_share
+from taskscope.fpm.readings import Readings, intensities, padded
 from taskscope.fpm.sweep import UNKNOWN
 
 _SAMPLES_PER_SIDE = 32
 _SMALLEST_OFFSET = 1e-9
+# Noise left in dark frames would come back as grain. Taking this many standard deviations off them shrinks it away.
+_NOISE_THRESHOLD = 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,14 +20,14 @@ class Tiles:
     """Intensities are in units of the bright-field level. Tensors are (tile, frame), unless stated."""
 
     amplitudes: torch.Tensor
-    """(tile, frame, side, side): sqrt(intensity - floor + offset), marked where saturated or unknown (see `sweep`)."""
+    """(tile, frame, side, side): sqrt(intensity - dark + some offset), marked where saturated or unknown (see `sweep`)."""
     start: torch.Tensor
     """(tile, side, side): the amplitude of the mean bright-field frame."""
     pixels: torch.Tensor
     """(tile, 1): how many pixels of a frame are known."""
     unscattered: torch.Tensor
     floors: torch.Tensor
-    """The stray light that was taken off, beyond the dark level."""
+    """A first estimate of the stray light, beyond the dark level."""
     offsets: torch.Tensor
     """About the noise. It stays in the data and in the model, so that the square root doesn't blow noise up."""
     means: torch.Tensor
@@ -53,8 +55,6 @@ class TileCutter:
     readings: Readings
     levels: Levels
     stray_light: bool
-    periodic: bool
-    """Whether the frames repeat beyond their edges, as simulated ones do."""
 
     def band(self, top: int, side: int) -> torch.Tensor:
         """The stored rows of all tiles that start at this row."""
@@ -77,9 +77,6 @@ class TileCutter:
         """Which row or column of the frames each of a tile's shows, and the part of the tile that is known."""
         size = self.readings.capture.frame_shape[axis]
         index = torch.arange(first, first + side)
-        if self.periodic:
-            border *= side != size
-            return index % size, slice(border, side - border)
         return index.clamp(0, size - 1), slice(max(border, -first), min(side - border, size - first))
 
     def _fill(self, out: torch.Tensor, band: torch.Tensor, top: int, left: int, border: int) -> list[torch.Tensor]:
@@ -87,17 +84,19 @@ class TileCutter:
         capture, levels, side = self.readings.capture, self.levels, out.shape[-1]
         rows, known_rows = self._pixels(0, top, side, border)
         columns, known_columns = self._pixels(1, left, side, border)
-        runs = columns.tensor_split((columns.diff() != 1).nonzero()[:, 0] + 1)
-        raw = torch.cat([band[..., int(run[0]) : int(run[-1]) + 1] for run in runs], -1)
+        raw = padded(band[..., int(columns[0]) : int(columns[-1]) + 1], columns, 2)
         values = intensities(capture, raw, (rows[:, None], columns))
         stride = max(1, side // _SAMPLES_PER_SIDE) | 1
         sample = values[:, known_rows, known_columns][:, ::stride, ::stride].flatten(1)
         means = sample.mean(1) - levels.dark
         unscattered = unscattered_share(means, capture.microscope)
-        low_tail = sample.kthvalue(max(1, round(LOW_TAIL * sample.shape[1])), 1).values
-        floors = (low_tail - levels.low_tail - levels.noise).clamp(min=0) * (unscattered == 0) * self.stray_light
+        floors = (
+            _stray_light(values[:, known_rows, known_columns], levels, self._block_px)
+            * (unscattered == 0)
+            * self.stray_light
+        )
         offsets = (levels.noise / levels.bright).clamp(min=_SMALLEST_OFFSET)
-        shifts = (offsets - (levels.dark + floors) / levels.bright)[:, None]
+        shifts = (offsets * (1 - _NOISE_THRESHOLD) - levels.dark / levels.bright)[:, None]
 
         torch.add(shifts[..., None], values, alpha=1 / levels.bright, out=out).clamp_(min=0)
         start = self._start(out, unscattered)
@@ -113,6 +112,12 @@ class TileCutter:
         floors = floors / levels.bright
         return [start, pixels, unscattered, floors, offsets, sample.mean(1), variances, inverse_means, saturated]
 
+    @property
+    def _block_px(self) -> int:
+        """A few speckles wide."""
+        microscope = self.readings.capture.microscope
+        return round(3.5 * microscope.wavelength_um / (microscope.na * microscope.pixel_um))
+
     def _start(self, frames: torch.Tensor, unscattered: torch.Tensor) -> torch.Tensor:
         microscope = self.readings.capture.microscope
         if microscope.leds.patterns is not None:
@@ -126,3 +131,15 @@ class TileCutter:
         saturated = raw[frames] >= self.readings.saturation
         amplitudes[frames] *= 1 - 2 * saturated
         return saturated.sum() / raw.numel()
+
+
+def _stray_light(frames: torch.Tensor, levels: Levels, block_px: int) -> torch.Tensor:
+    """(frame,): light that is even. Scattered light is speckle, which varies by at least its own mean."""
+    side = min(block_px, *frames.shape[1:])
+    stride = max(side, min(frames.shape[1:]) // 6)
+    blocks = frames.unfold(1, side, stride).unfold(2, side, stride).flatten(3).flatten(1, 2)
+    means = blocks.mean(2)
+    variances = (blocks - means[..., None]).square_().mean(2)
+    speckle = (variances - levels.noise[:, None] ** 2).clamp(min=0).sqrt()
+    weights = ((variances.amin(1, keepdim=True) + 1e-30) / (variances + 1e-30)) ** 2
+    return (((means - 1.2 * speckle) * weights).sum(1) / weights.sum(1) - levels.dark).clamp(min=0)
