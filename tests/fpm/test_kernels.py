@@ -27,7 +27,7 @@ def random_complex(*shape):
     return torch.randn(shape, dtype=torch.complex64)
 
 
-def random_pass(frame_shape, window, entries, device="cpu"):
+def random_pass(frame_shape, window, entries, device="cpu", lit=1):
     """Arguments of `sweep` for a batch of 3. With one entry they are shared, and have no sub-bin tables."""
     torch.manual_seed(0)
     frames, pixels = 4, window[0] * window[1]
@@ -35,10 +35,10 @@ def random_pass(frame_shape, window, entries, device="cpu"):
     pupil = random_complex(entries, *window) / 2
     amplitudes = torch.rand(entries, frames, *frame_shape) * 1.2 - 0.2
     amplitudes[..., 0, :2] = UNKNOWN
-    corners = torch.randint(0, 8, (entries, frames, 1, 2))
+    corners = torch.randint(0, 8, (entries, frames, lit, 2))
     corners[0, 0, 0] = torch.tensor([7, 10])
-    ramps = [torch.exp(1j * torch.randn(entries, frames, 1, side)) for side in window]
-    edges = [torch.rand(entries, frames, 1, side) - 0.1 for side in window]
+    ramps = [torch.exp(1j * torch.randn(entries, frames, lit, side)) for side in window]
+    edges = [torch.rand(entries, frames, lit, side) - 0.1 for side in window]
     sub_bin = SubBin(*(table.to(device) for table in ramps + edges)) if entries > 1 else None
     views = Views(amplitudes.to(device), corners.to(device), torch.tensor([2, 0, 3], device=device), sub_bin)
     steps, gains, backgrounds = torch.rand(3, entries, frames).add(0.1).to(device)
@@ -51,9 +51,9 @@ def device(request, backend):
 
 
 @pytest.mark.parametrize("entries", [1, 3])
-@pytest.mark.parametrize(("backend", "frame_shape", "window"), CASES)
-def test_sweep_equals_pytorch(backend, device, frame_shape, window, entries):
-    plain, tuned = (random_pass(frame_shape, window, entries, place) for place in ("cpu", device))
+@pytest.mark.parametrize(("backend", "frame_shape", "window", "lit"), [(*case, 1) for case in CASES] + [(*CASES[3], 3)])
+def test_sweep_equals_pytorch(backend, device, frame_shape, window, lit, entries):
+    plain, tuned = (random_pass(frame_shape, window, entries, place, lit) for place in ("cpu", device))
     with use_backend("torch"):
         expected = sweep(*plain, pupil_sums=entries > 1)
     with use_backend(backend):

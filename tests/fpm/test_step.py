@@ -106,7 +106,7 @@ def test_auto_undoes_faults_that_it_is_not_told_about(na, defocus_um):
         ({"na": 0.03}, r"overlap by 15%.*pitch_mm to 2.7"),
         ({"na": 0.2, "read_noise_electrons": 2}, "set photons"),
         ({"na": 0.2, "method": "auto", "leds_per_side": 1}, "3 or more"),
-        ({"na": 1e-4, "method": "raw"}, "Raise na"),
+        ({"na": 1e-3, "pixel_um": 0.1, "method": "raw"}, "Raise na"),
         ({"na": 0.2, "wavelength_um": 630}, "micrometres"),
         ({"na": 0.2, "height_mm": 0.09}, "millimetres"),
     ],

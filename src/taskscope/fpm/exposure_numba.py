@@ -5,15 +5,16 @@ import torch
 from taskscope.fpm.windows_numba import (
     Transform,
     as_floats,
-    fill_band,
-    fill_strip,
+    load_band,
+    load_strips,
     new_packed,
     new_transform,
+    place,
     read,
     thread_grain,
     transpose,
 )
-from taskscope.kernels import fft_any_size, simd
+from taskscope.kernels import simd
 from taskscope.kernels.jit import inline, kernel
 from taskscope.kernels.simd import LANES, Floats, Indices
 from taskscope.kernels.threads import run_in_parallel
@@ -28,7 +29,7 @@ def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, 
 
     def work(start: int, stop: int) -> None:
         packed = new_packed(*spectrum.shape[1:]), new_packed(*lenses.shape[1:])
-        transform = new_transform((height, width), lenses.shape[1])
+        transform = new_transform((height, width), lenses.shape[1], 1)
         _expose_frames(*inputs, stack, entry_stride, *packed, transform, start, stop)
 
     run_in_parallel(work, count * leds, grain=thread_grain(height * width))
@@ -36,7 +37,7 @@ def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, 
 
 @inline
 def _record_band(transform: Transform, first_column: int, frame: Floats) -> None:
-    band, (height, width) = transform.band, frame.shape
+    band, (height, width) = transform.bands[0], frame.shape
     for row in range(height):
         at = transform.row_slots[row]
         real, imag = read(band, at, LANES)
@@ -69,10 +70,7 @@ def _expose_frames(
             transpose(spectra[entry], spectrum, spectra.shape[1], spectra.shape[2])
         if index == start or len(lenses) > 1:
             transpose(lenses[min(led, len(lenses) - 1)], lens, lenses.shape[1], lenses.shape[2])
-        for strip in range(len(transform.strips)):
-            fill_strip(transform, strip, spectrum, corners[led, 0] + 2 * corners[led, 1] * spectrum.shape[1], lens)
-            fft_any_size.inverse(transform.strips[strip], transform.column_plan, transform.column_chirps)
+        load_strips(transform, 0, spectrum, place(spectrum, corners[led]), lens)
         for column in range(0, frames.shape[2], LANES):
-            fill_band(transform, column)
-            fft_any_size.forward(transform.band, transform.row_plan, transform.row_chirps)
+            load_band(transform, 0, column)
             _record_band(transform, column, frames[entry * entry_stride + led])

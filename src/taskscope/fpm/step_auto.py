@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 import numpy as np
 import torch
 
-from taskscope.fpm.auto import _calibrate
+from taskscope.fpm.auto import calibrate_field
 from taskscope.fpm.instrument import Capture
 from taskscope.fpm.levels import measure_levels
 from taskscope.fpm.optics import build_optics
@@ -37,7 +37,7 @@ class CalibratedSolver:
         options = Options(orientation=0, parallax=0, gains=False, stray_light=False, accept_poor_fit=True)
         with open_readings(target, target.frames, device) as readings:
             self._levels = measure_levels(readings, estimate_dark=False)
-            calibration = _calibrate(TileCutter(readings, self._levels, stray_light=False), options, None)
+            calibration = calibrate_field(TileCutter(readings, self._levels, stray_light=False), options, None)
         self._corrections = calibration.field_map.at(np.zeros((1, 2)))
         self._unscattered = calibration.search.tile.unscattered
 

@@ -79,13 +79,13 @@ def sweep(
     `steps`, `gains` and `backgrounds` are (batch, frame).
     """
     arguments = spectrum, pupil, views, steps, gains, backgrounds, pupil_sums
-    has_kernel = spectrum.dtype == torch.complex64 and spectrum.is_contiguous() and views.corners.shape[2] == 1
+    has_kernel = spectrum.dtype == torch.complex64 and spectrum.is_contiguous()
     backend = choose_backend(spectrum, pupil, views.amplitudes) if has_kernel else "torch"
     if backend == "numba":
         from taskscope.fpm import sweep_numba
 
         return sweep_numba.sweep(*arguments)
-    if backend == "triton" and fits_gpu_tile(views.amplitudes.shape[-2:]):
+    if backend == "triton" and views.corners.shape[2] == 1 and fits_gpu_tile(views.amplitudes.shape[-2:]):
         from taskscope.fpm import sweep_triton
 
         return sweep_triton.sweep(*arguments)

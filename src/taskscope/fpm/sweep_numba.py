@@ -1,4 +1,4 @@
-"""The CPU kernel of `sweep`, for one lit LED per frame. `windows_numba` describes strips, bands and packing."""
+"""The CPU kernel of `sweep`. `windows_numba` describes strips, bands and packing."""
 
 from typing import Any, NamedTuple
 
@@ -8,15 +8,16 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from taskscope.fpm.sweep import TINY, UNKNOWN, SubBin, Sums, Views
+from taskscope.fpm.sweep import TINY, UNKNOWN, Sums, Views
 from taskscope.fpm.windows_numba import (
     Complex,
     Transform,
     as_floats,
-    fill_band,
-    fill_strip,
+    load_band,
+    load_strips,
     new_packed,
     new_transform,
+    place,
     read,
     return_band,
     thread_grain,
@@ -52,8 +53,9 @@ class _Packed(NamedTuple):
 
     spectrum: Floats
     pupil: Floats
-    lens: Floats
-    factor: Floats
+    lenses: Floats
+    factors: Floats
+    """Like the lenses, one for each lit LED."""
     pupil_sums: Floats
     row_tables: Floats
     """The sub-bin ramps (real, imaginary) and edges of the frame in hand."""
@@ -71,7 +73,6 @@ def sweep(
     count, (rows, columns), (frames, height, width) = len(spectrum), pupil.shape[1:], views.amplitudes.shape[1:]
     sums = torch.zeros(count, frames, 3, dtype=torch.float32)
     of_pupil = spectrum.new_empty(count if pupil_sums else 0, 2, rows, columns)
-    sub_bin = views.sub_bin or SubBin(*[sums.new_empty(0, 1, 1, 1)] * 4)
     batch = _Batch(
         as_floats(spectrum),
         as_floats(pupil),
@@ -81,7 +82,7 @@ def sweep(
         as_floats(steps),
         as_floats(gains),
         as_floats(backgrounds),
-        tuple(as_floats(table) for table in sub_bin),
+        tuple(map(as_floats, views.sub_bin)) if views.sub_bin else (np.empty((0, 1, 1, 1), np.float32),) * 4,
         as_floats(sums),
         as_floats(of_pupil),
     )
@@ -89,12 +90,14 @@ def sweep(
         raise IndexError("A window reaches beyond the spectrum.")
 
     def work(start: int, stop: int) -> None:
-        windows = new_packed(5, rows, columns)
-        own_pupil, lens, factor = windows[:3]
-        factor[::2] = 1
-        lens = lens if views.sub_bin else own_pupil
-        packed = _Packed(new_packed(*spectrum.shape[1:]), own_pupil, lens, factor, windows[3:], new_packed(rows, 2))
-        _sweep_entries(batch, packed, new_transform((height, width), rows), start, stop)
+        lit = views.corners.shape[2]
+        windows = new_packed(3 + 2 * lit, rows, columns)
+        lenses, factors = windows[3 : 3 + lit], windows[3 + lit :]
+        factors[:, ::2] = 1
+        packed = _Packed(
+            new_packed(*spectrum.shape[1:]), windows[0], lenses, factors, windows[1:3], new_packed(rows, 2)
+        )
+        _sweep_entries(batch, packed, new_transform((height, width), rows, lit), start, stop)
 
     run_in_parallel(work, count, grain=thread_grain(height * width * frames))
     return Sums(sums, of_pupil[:, 0], of_pupil[:, 1].real) if pupil_sums else Sums(sums, None, None)
@@ -158,12 +161,12 @@ def _own(values: Any, entry: int) -> int:
 
 
 @routine
-def _move_lens(packed: _Packed, sub_bin: tuple[Floats, ...], entry: int, frame: int) -> None:
-    row_ramps = sub_bin[0][_own(sub_bin[0], entry), frame, 0]
-    column_ramps = sub_bin[1][_own(sub_bin[1], entry), frame, 0]
-    row_edges = sub_bin[2][_own(sub_bin[2], entry), frame, 0]
-    column_edges = sub_bin[3][_own(sub_bin[3], entry), frame, 0]
-    tables, gap = packed.row_tables, packed.lens.shape[1]
+def _move_lens(packed: _Packed, sub_bin: tuple[Floats, ...], entry: int, frame: int, lit: int) -> None:
+    row_ramps = sub_bin[0][_own(sub_bin[0], entry), frame, lit]
+    column_ramps = sub_bin[1][_own(sub_bin[1], entry), frame, lit]
+    row_edges = sub_bin[2][_own(sub_bin[2], entry), frame, lit]
+    column_edges = sub_bin[3][_own(sub_bin[3], entry), frame, lit]
+    tables, factors, lens, gap = packed.row_tables, packed.factors[lit], packed.lenses[lit], packed.pupil.shape[1]
     for row in range(len(row_edges)):
         tables[0, row], tables[1, row], tables[2, row] = row_ramps[2 * row], row_ramps[2 * row + 1], row_edges[row]
     for column in range(len(column_edges)):
@@ -173,12 +176,12 @@ def _move_lens(packed: _Packed, sub_bin: tuple[Floats, ...], entry: int, frame: 
             rim = simd.minimum(simd.maximum(simd.load(tables, 2 * gap + row) + column_edge, 0.0), 1.0)
             ramp = times(read(tables, row, gap), column_ramp)
             factor, at = (ramp[0] * rim, ramp[1] * rim), 2 * column * gap + row
-            write(packed.factor, at, gap, factor)
-            write(packed.lens, at, gap, times(factor, read(packed.pupil, at, gap)))
+            write(factors, at, gap, factor)
+            write(lens, at, gap, times(factor, read(packed.pupil, at, gap)))
 
 
 @inline
-def _compare_band(
+def _compare_bands(
     transform: Transform,
     first_column: int,
     measured: Floats,
@@ -187,72 +190,85 @@ def _compare_band(
     background: float,
     sums: Any,
 ) -> tuple[Vector, Vector, Vector]:
-    """Replace the band's field by field x (target / predicted - 1), and add to the frame's three sums."""
-    band, (height, width) = transform.band, measured.shape
+    """Replace each band's field by field x (target / predicted - 1), and add to the frame's three sums."""
+    bands, (height, width) = transform.bands, measured.shape
     squares, products, ratios = sums
     for row in range(height):
         # A band crosses the frame's rows, a pattern that the processor doesn't foresee.
         _prefetch(upcoming, first_column * height + row * LANES)
         target = gain * _load_first(measured, row * width + first_column, width - first_column, simd.splat(UNKNOWN))
         at = transform.row_slots[row]
-        real, imag = read(band, at, LANES)
-        power = real * real + (imag * imag + background)
+        real, imag = read(bands, at, LANES)
+        power, others = real * real + (imag * imag + background), range(1, len(bands))
+        for lit in others:
+            other = read(bands[lit], at, LANES)
+            power += other[0] * other[0] + other[1] * other[1]
         inverse = _inverse_sqrt(power)
         predicted = power * inverse
         error = simd.absolute(target) - predicted
         error = simd.where_less(target, 0.0, simd.maximum(error, 0.0), error)
         ratio = error * inverse
-        write(band, at, LANES, (real * ratio, imag * ratio))
+        write(bands, at, LANES, (real * ratio, imag * ratio))
+        for lit in others:
+            other = read(bands[lit], at, LANES)
+            write(bands[lit], at, LANES, (other[0] * ratio, other[1] * ratio))
         squares, products, ratios = squares + error * error, products + error * predicted, ratios + ratio
     return squares, products, ratios
 
 
 @inline
-def _add_pupil_sums(transform: Transform, strip: int, packed: _Packed, corner: int, step: float, scale: float) -> None:
-    line, changes, weights = transform.strips[strip], packed.pupil_sums[0], packed.pupil_sums[1]
-    gap, lens_gap = packed.spectrum.shape[1], packed.lens.shape[1]
-    for column in range(len(packed.lens) // 2):
-        at = strip * LANES + 2 * column * lens_gap
-        window = read(packed.spectrum, corner + strip * LANES + 2 * column * gap, gap)
-        source = times(window, read(packed.factor, at, lens_gap))
-        _add_product(changes, at, lens_gap, source, read(line, transform.column_slots[column], LANES), step * scale)
-        simd.store(weights, at, simd.load(weights, at) + step * (source[0] * source[0] + source[1] * source[1]))
+def _add_pupil_sums(transform: Transform, lit: int, packed: _Packed, corner: int, step: float, scale: float) -> None:
+    changes, weights, factors = packed.pupil_sums[0], packed.pupil_sums[1], packed.factors[lit]
+    gap, lens_gap = packed.spectrum.shape[1], factors.shape[1]
+    for strip in range(transform.strips.shape[1]):
+        line, row = transform.strips[lit, strip], strip * LANES
+        for column in range(len(factors) // 2):
+            at, change = row + 2 * column * lens_gap, read(line, transform.column_slots[column], LANES)
+            source = times(read(packed.spectrum, corner + row + 2 * column * gap, gap), read(factors, at, lens_gap))
+            _add_product(changes, at, lens_gap, source, change, step * scale)
+            simd.store(weights, at, simd.load(weights, at) + step * (source[0] * source[0] + source[1] * source[1]))
 
 
 @inline
-def _update_strip(transform: Transform, strip: int, packed: _Packed, corner: int, weight: float) -> None:
-    line, gap, lens_gap = transform.strips[strip], packed.spectrum.shape[1], packed.lens.shape[1]
-    for column in range(len(packed.lens) // 2):
-        lens = read(packed.lens, strip * LANES + 2 * column * lens_gap, lens_gap)
-        change = read(line, transform.column_slots[column], LANES)
-        _add_product(packed.spectrum, corner + strip * LANES + 2 * column * gap, gap, lens, change, weight)
+def _update_window(transform: Transform, lit: int, packed: _Packed, corner: int, weight: float) -> None:
+    lens, gap, lens_gap = packed.lenses[lit], packed.spectrum.shape[1], packed.pupil.shape[1]
+    for strip in range(transform.strips.shape[1]):
+        line, row = transform.strips[lit, strip], strip * LANES
+        for column in range(len(lens) // 2):
+            own_lens = read(lens, row + 2 * column * lens_gap, lens_gap)
+            change = read(line, transform.column_slots[column], LANES)
+            _add_product(packed.spectrum, corner + row + 2 * column * gap, gap, own_lens, change, weight)
 
 
 @inline
 def _visit(batch: _Batch, packed: _Packed, transform: Transform, entry: int, frame: int, next_frame: int) -> None:
-    corners, amplitudes = batch.corners[_own(batch.corners, entry)], batch.amplitudes[_own(batch.amplitudes, entry)]
-    corner = corners[frame, 0, 0] + 2 * corners[frame, 0, 1] * packed.spectrum.shape[1]
+    corners, amplitudes = (
+        batch.corners[_own(batch.corners, entry), frame],
+        batch.amplitudes[_own(batch.amplitudes, entry)],
+    )
     step, gain = batch.steps[_own(batch.steps, entry), frame], batch.gains[_own(batch.gains, entry), frame]
     background = batch.backgrounds[_own(batch.backgrounds, entry), frame] + np.float32(TINY)
-    measured, upcoming, strips = amplitudes[frame], amplitudes[next_frame], transform.strips
-    for strip in range(len(strips)):
-        fill_strip(transform, strip, packed.spectrum, corner, packed.lens)
-        fft_any_size.inverse(strips[strip], transform.column_plan, transform.column_chirps)
+    measured, upcoming, leds = amplitudes[frame], amplitudes[next_frame], range(len(corners))
+    for lit in leds:
+        if len(batch.sub_bin[0]):
+            _move_lens(packed, batch.sub_bin, entry, frame, lit)
+        load_strips(transform, lit, packed.spectrum, place(packed.spectrum, corners[lit]), packed.lenses[lit])
     sums = simd.splat(0.0), simd.splat(0.0), simd.splat(0.0)
     for column in range(0, measured.shape[1], LANES):
-        fill_band(transform, column)
-        fft_any_size.forward(transform.band, transform.row_plan, transform.row_chirps)
-        sums = _compare_band(transform, column, measured, upcoming, gain, background, sums)
-        fft_any_size.inverse(transform.band, transform.row_plan, transform.row_chirps)
-        return_band(transform, column)
-    totals = batch.sums[entry, frame]
+        for lit in leds:
+            load_band(transform, lit, column)
+        sums = _compare_bands(transform, column, measured, upcoming, gain, background, sums)
+        for lit in leds:
+            return_band(transform, lit, column)
+    totals, scale = batch.sums[entry, frame], np.float32(1 / measured.size)
     totals[0], totals[1], totals[2] = simd.total(sums[0]), simd.total(sums[1]), simd.total(sums[2])
-    scale = np.float32(1 / measured.size)
-    for strip in range(len(strips)):
-        fft_any_size.forward(strips[strip], transform.column_plan, transform.column_chirps)
+    for lit in leds:
+        for strip in range(transform.strips.shape[1]):
+            fft_any_size.forward(transform.strips[lit, strip], transform.column_plan, transform.column_chirps)
         if len(batch.pupil_sums):
-            _add_pupil_sums(transform, strip, packed, corner, step, scale)
-        _update_strip(transform, strip, packed, corner, step * scale)
+            _add_pupil_sums(transform, lit, packed, place(packed.spectrum, corners[lit]), step, scale)
+    for lit in leds:
+        _update_window(transform, lit, packed, place(packed.spectrum, corners[lit]), step * scale)
 
 
 @kernel
@@ -260,10 +276,11 @@ def _sweep_entries(batch: _Batch, packed: _Packed, transform: Transform, start: 
     (_, rows, floats), (_, window_rows, window_floats), order = batch.spectrum.shape, batch.pupil.shape, batch.order
     for entry in range(start, stop):
         transpose(batch.spectrum[entry], packed.spectrum, rows, floats)
-        transpose(batch.pupil[_own(batch.pupil, entry)], packed.pupil, window_rows, window_floats)
+        pupil = batch.pupil[_own(batch.pupil, entry)]
+        transpose(pupil, packed.pupil, window_rows, window_floats)
+        for lit in range(len(packed.lenses)):
+            transpose(pupil, packed.lenses[lit], window_rows, window_floats)
         for visit in range(len(order)):
-            if len(batch.sub_bin[0]):
-                _move_lens(packed, batch.sub_bin, entry, order[visit])
             _visit(batch, packed, transform, entry, order[visit], order[_own(order, visit + 1)])
         transpose(packed.spectrum, batch.spectrum[entry], floats, rows)
         if len(batch.pupil_sums):

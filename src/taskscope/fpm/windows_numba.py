@@ -36,17 +36,19 @@ class Transform(NamedTuple):
     column_slots: Indices
     """Where each column of the window lies in a strip, in floats."""
     strips: Floats
-    """(strip, float)"""
-    band: Floats
+    """(lit LED, strip, float)"""
+    bands: Floats
+    """(lit LED, float)"""
 
 
-def new_transform(frame_shape: tuple[int, int], window_rows: int) -> Transform:
+def new_transform(frame_shape: tuple[int, int], window_rows: int, lit_leds: int) -> Transform:
     rows, columns = (fft_any_size.axis(side) for side in frame_shape)
     # One spare point keeps the strips out of each other's cache sets.
-    strips = aligned_zeros((_whole_vectors(window_rows), (_whole_vectors(columns.plan.size) * LANES + 1) * POINT))
-    band = aligned_zeros(_whole_vectors(rows.plan.size) * LANES * POINT)
+    strip_points = _whole_vectors(columns.plan.size) * LANES + 1
+    strips = aligned_zeros((lit_leds, _whole_vectors(window_rows), strip_points * POINT))
+    bands = aligned_zeros((lit_leds, _whole_vectors(rows.plan.size) * LANES * POINT))
     slots = rows.slots[-np.arange(frame_shape[0])] * POINT, columns.slots * POINT
-    return Transform(rows.plan, rows.chirps, columns.plan, columns.chirps, *slots, strips, band)
+    return Transform(rows.plan, rows.chirps, columns.plan, columns.chirps, *slots, strips, bands)
 
 
 def thread_grain(pixels_per_item: int) -> int:
@@ -66,8 +68,8 @@ def new_packed(*shape: int) -> Floats:
 
 def as_floats(values: torch.Tensor) -> Floats:
     """Complex values as interleaved floats, which share their memory if they are contiguous."""
-    single = values.to(torch.complex64 if values.is_complex() else torch.float32)
-    return np.ascontiguousarray(single.numpy(force=True)).view(np.float32)
+    array = np.ascontiguousarray(values.numpy(force=True), np.complex64 if values.is_complex() else np.float32)
+    return array.view(np.float32)
 
 
 @routine
@@ -89,6 +91,12 @@ def transpose(source: Floats, target: Floats, rows: int, columns: int) -> None:
 
 
 @inline
+def place(packed: Floats, corner: Indices) -> int:
+    """Where a (row, column) lies in a packed spectrum."""
+    return int(corner[0] + 2 * corner[1] * packed.shape[1])
+
+
+@inline
 def read(values: Floats, at: int, gap: int) -> Complex:
     """The complex vector whose imaginary part lies `gap` floats after its real part."""
     return load(values, at), load(values, at + gap)
@@ -106,31 +114,37 @@ def times(left: Complex, right: Complex) -> Complex:
 
 
 @inline
-def fill_strip(transform: Transform, strip: int, spectrum: Floats, corner: int, lens: Floats) -> None:
-    """Lens x window, padded with zeros to the frame's width. The window starts at float `corner` of the spectrum."""
-    line, slots = transform.strips[strip], transform.column_slots
-    gap, lens_gap = spectrum.shape[1], lens.shape[1]
-    for column in range(len(lens) // 2):
-        window = read(spectrum, corner + strip * LANES + 2 * column * gap, gap)
-        write(line, slots[column], LANES, times(window, read(lens, strip * LANES + 2 * column * lens_gap, lens_gap)))
-    for column in range(len(lens) // 2, len(slots)):
-        write(line, slots[column], LANES, (simd.splat(0.0), simd.splat(0.0)))
+def load_strips(transform: Transform, lit: int, spectrum: Floats, corner: int, lens: Floats) -> None:
+    """Transform lens x window along its columns. The window starts at float `corner` of the spectrum."""
+    slots, gap, lens_gap = transform.column_slots, spectrum.shape[1], lens.shape[1]
+    for strip in range(transform.strips.shape[1]):
+        line, row = transform.strips[lit, strip], strip * LANES
+        for column in range(len(lens) // 2):
+            window = read(spectrum, corner + row + 2 * column * gap, gap)
+            write(line, slots[column], LANES, times(window, read(lens, row + 2 * column * lens_gap, lens_gap)))
+        for column in range(len(lens) // 2, len(slots)):
+            write(line, slots[column], LANES, (simd.splat(0.0), simd.splat(0.0)))
+        fft_any_size.inverse(line, transform.column_plan, transform.column_chirps)
 
 
 @inline
-def fill_band(transform: Transform, first_column: int) -> None:
-    strips, band = transform.strips, transform.band
+def load_band(transform: Transform, lit: int, first_column: int) -> None:
+    """The field in `LANES` columns of the frame, from the strips."""
+    strips, band = transform.strips[lit], transform.bands[lit]
     for strip in range(len(strips)):
         start, at = strip * strips.shape[1] + first_column * POINT, strip * LANES * POINT
         simd.transpose(strips, start, POINT, band, at, POINT)
         simd.transpose(strips, start + LANES, POINT, band, at + LANES, POINT)
     for at in range(len(strips) * LANES * POINT, len(transform.row_slots) * POINT, POINT):
         write(band, at, LANES, (simd.splat(0.0), simd.splat(0.0)))
+    fft_any_size.forward(band, transform.row_plan, transform.row_chirps)
 
 
 @inline
-def return_band(transform: Transform, first_column: int) -> None:
-    strips, band = transform.strips, transform.band
+def return_band(transform: Transform, lit: int, first_column: int) -> None:
+    """The adjoint of `load_band`."""
+    strips, band = transform.strips[lit], transform.bands[lit]
+    fft_any_size.inverse(band, transform.row_plan, transform.row_chirps)
     for strip in range(len(strips)):
         start, at = strip * LANES * POINT, strip * strips.shape[1] + first_column * POINT
         simd.transpose(band, start, POINT, strips, at, POINT)
