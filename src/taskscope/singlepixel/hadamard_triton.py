@@ -6,7 +6,6 @@ further pass takes one more.
 
 import math
 from functools import cache
-from typing import Any
 
 import torch
 import triton
@@ -58,7 +57,7 @@ def _launch(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _sylvester(SIDE: tl.constexpr) -> Any:
+def _sylvester(SIDE: tl.constexpr) -> tl.tensor:
     bits = tl.arange(0, SIDE)[:, None] & tl.arange(0, SIDE)[None, :]
     bits ^= bits >> 4
     bits ^= bits >> 2
@@ -66,14 +65,14 @@ def _sylvester(SIDE: tl.constexpr) -> Any:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _split(values: Any) -> Any:
+def _split(values: tl.tensor) -> tl.tuple:
     """Two parts that tensor cores take without rounding, to about 22 bits together. The matrix is exact as it is."""
     high = (values.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
     return high, values - high
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _transform_tile(values: Any, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BOTH: tl.constexpr) -> Any:
+def _transform_tile(values: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BOTH: tl.constexpr) -> tl.tensor:
     high, low = _split(values)
     matrix = _sylvester(ROWS)
     values = tl.dot(matrix, high, tl.dot(matrix, low)) * ROWS**-0.5

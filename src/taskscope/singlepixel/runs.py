@@ -121,8 +121,9 @@ def _looks_paired(series: NDArray[Any]) -> bool:
     sums, differences = head[0::2] + head[1::2], abs(head[0::2] - head[1::2])
     level = np.median(sums[1:])
     spread = np.median(abs(sums[1:] - level))
-    steady = abs(sums[0] - level) < 0.3 * differences[0] + 5 * spread and 2 * differences[0] > differences.max()
-    return bool(steady and (spread < 0.2 * np.median(differences) or not _has_both_signs(series)))
+    contrast = differences[0] > max(6 * spread, differences.max() / 2, 1e-4 * abs(level))
+    steady = abs(sums[0] - level) < 0.3 * differences[0] + 3 * spread
+    return bool(contrast and steady and (spread < 0.2 * np.median(differences) or not _has_both_signs(series)))
 
 
 def _has_both_signs(series: NDArray[Any]) -> bool:

@@ -34,6 +34,8 @@ def simulate(
         raise InputError(
             f"photons is {photons:g}, but it should be above 0 and at most 1e18. Leave it out for no noise."
         )
+    if photons is not None and (lowest := float(tensor.sum((-2, -1)).min())) < 0:
+        raise InputError(f"An image sums to {lowest:g}, but light can't be negative. Scale the images to 0..1.")
     if not 0 <= read_noise_electrons < math.inf:
         raise InputError(f"read_noise_electrons is {read_noise_electrons:g}, but it should be 0 or more.")
 

@@ -50,9 +50,8 @@ def solve_tv(
     data: torch.Tensor, noise: torch.Tensor, patterns: Patterns, tolerance: float | None, max_iterations: int
 ) -> Solution:
     """`data` (N, count) comes from mean-free images of about unit deviation, and has the deviation `noise` (N,)."""
-    # Near the best for tissue, photographs, charts and digits alike.
-    weight = (0.65 * noise * noise_to_signal(noise, patterns) ** 0.3).float()
-    radius = 0.08 / math.sqrt(patterns.ratio)  # fewer patterns leave wider patches to fill, which longer steps suit
+    weight = tv_weight(noise, patterns).float()
+    radius = 0.068 / math.sqrt(patterns.ratio)  # fewer patterns leave wider patches to fill, which longer steps suit
     data = data.float()
     problem = Problem(patterns, patterns.spread(data, fill=torch.inf), radius / (radius + weight), radius)
     estimate = patterns.synthesise(patterns.spread(data))
@@ -65,6 +64,11 @@ def solve_tv(
         return patterns.crop(state.estimate), state.change
 
     return iterate(advance, torch.ones_like(weight, dtype=torch.bool), tolerance or _TOLERANCE, max_iterations)
+
+
+def tv_weight(noise: torch.Tensor, patterns: Patterns) -> torch.Tensor:
+    """Near the best for tissue, photographs, charts and digits alike."""
+    return 0.65 * noise * noise_to_signal(noise, patterns) ** 0.3
 
 
 def _choose_form(data: torch.Tensor, patterns: Patterns) -> Callable[[State, Problem, torch.Tensor, int], None]:

@@ -1,7 +1,7 @@
 """Chambolle-Pock steps on the GPU. The duals and the image take a launch each, as each reads the other's neighbours."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -38,7 +38,7 @@ def advance(state: "State", problem: "Problem", active: torch.Tensor, steps: int
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _locate(active: Any, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> Any:
+def _locate(active: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """Whether this block's image has finished, and its pixels' offsets, rows and columns."""
     block = tl.program_id(0)
     pixel = block % (ROWS * COLUMNS // BLOCK) * BLOCK + tl.arange(0, BLOCK)
@@ -47,7 +47,7 @@ def _locate(active: Any, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.co
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _step_to(estimate: Any, relaxed: Any, at: Any, exists: Any, ahead: Any) -> Any:
+def _step_to(estimate: tl.tensor, relaxed: tl.tensor, at: tl.tensor, exists: tl.tensor, ahead: tl.tensor) -> tl.tensor:
     return tl.where(exists, 2 * tl.load(estimate + at, exists) - tl.load(relaxed + at, exists) - ahead, 0.0)
 
 
