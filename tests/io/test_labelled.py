@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from taskscope.core.errors import InputError
-from taskscope.io import sources
+from taskscope.io import guards, sources
 from taskscope.io.images import write_image
 from taskscope.io.labelled import open_labelled
 from taskscope.io.splits import split
@@ -143,6 +143,24 @@ def test_label_table_errors(folder, row, message):
 def test_array_files(clean, tmp_path, arrays):
     np.savez(tmp_path / "set.npz", **arrays)
     assert study_of(tmp_path / "set.npz") == study_of(clean)
+
+
+def test_a_label_is_not_taken_for_a_header(folder):
+    (folder / "labels.csv").write_text("2.png,x\n5.png,y\n8.png,z\n")
+    assert open_labelled(folder / "labels.csv").classes == ["x", "y", "z"]
+
+
+@pytest.mark.parametrize("name", ["set.zip", "set.npz", "idx"])
+def test_what_unpacks_past_the_limit_is_refused(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(guards, "_HARMLESS_BYTES", 1000)
+    blank = np.zeros((30, 200, 200), np.uint8)
+    np.savez_compressed(tmp_path / "set.npz", x=blank, y=LABELS)
+    with zipfile.ZipFile(tmp_path / "set.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a/1.png", blank.tobytes())
+    (tmp_path / "idx").mkdir()
+    save_idx(tmp_path / "idx" / "train-images-idx3-ubyte.gz", blank)
+    with pytest.raises(InputError, match="1,200,000 bytes unpacked, and the limit"):
+        open_labelled(tmp_path / name)
 
 
 def save_idx(path, values):

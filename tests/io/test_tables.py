@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskscope.core.errors import InputError
-from taskscope.io.tables import parse_table, read_number_table, read_numbers, read_table, write_csv
+from taskscope.io.tables import parse_table, read_numbers, read_table, write_csv
 from taskscope.io.text import read_toml
 
 
@@ -72,7 +72,21 @@ def test_long_runs_tell_counts_from_decimals(saved):
 
 
 def test_titles_are_counted(saved):
-    assert "Passed over 2 lines" in read_number_table(saved("Run A\nby night\nvalue\n1.5\n")).notes[0]
+    notes = []
+    assert read_numbers(saved("Run A\nby night\nvalue,remark\n1.5,ok\n"), column="Value", notes=notes).tolist() == [
+        [1.5]
+    ]
+    assert "Passed over 2 lines" in notes[0]
+
+
+@pytest.mark.parametrize(("width", "delimiter", "mark"), [(1, ",", ","), (2, ",", "."), (2, ";", ","), (3, " ", ".")])
+def test_long_files(saved, width, delimiter, mark):
+    values = np.random.default_rng(0).standard_normal((8000, width))
+    lines = [delimiter.join(map(str, row)).replace(".", mark) for row in values.tolist()]
+    np.testing.assert_array_equal(read_numbers(saved("Run\n" + "\n".join(lines))), values)
+    lines[-5] = delimiter.join(["nan"] * width)
+    with pytest.raises(InputError, match="line 7996, column 1"):
+        read_numbers(saved("\n".join(lines)))
 
 
 @pytest.mark.parametrize(
@@ -101,6 +115,13 @@ def test_titles_are_counted(saved):
 def test_refusals_name_the_cause(saved, content, message):
     with pytest.raises(InputError, match=message):
         read_numbers(saved(content))
+
+
+def test_a_micrometre_never_passes_for_a_metre(saved):
+    text = "x (µm);y (µm)\n1;2\n"
+    assert read_table(saved(text)).column("x_m", "y_um") == 1
+    with pytest.raises(InputError, match="UTF-8"):
+        read_table(saved(text.encode("cp1252"))).column("x_m", "y_um")
 
 
 def test_columns_are_never_guessed(saved):

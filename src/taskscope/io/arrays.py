@@ -24,16 +24,18 @@ from taskscope.io.guards import (
     listed,
     reading,
     require_at_most,
+    require_unpackable,
 )
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".mat", ".h5", ".hdf5", ".hdf")
 # A compressed array larger than this is unpacked into a temporary file instead of memory.
 _IN_MEMORY_BYTES = 1 << 30
+_MATLAB_BYTES = {"double": 8, "single": 4, "int32": 4, "uint32": 4, "int16": 2, "uint16": 2}
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
 class StoredArray(ABC):
-    """An array in a file. Index it with whole numbers and slices to read a part; `numpy.asarray` reads it all."""
+    """An array in a file. Numbers, slices and a rising list of indices read a part; `numpy.asarray` reads all."""
 
     def __init__(self, path: Path, key: str, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self.path, self.key, self.shape = path, key, shape
@@ -164,17 +166,18 @@ class _NumpyArray(StoredArray):
 
     @cached_property
     def _unpacked(self) -> bytes | IO[bytes]:
+        require_unpackable(self.nbytes, self.path.stat().st_size, self)
         with zipfile.ZipFile(self.path) as archive, archive.open(f"{self.key}.npy") as member:
             if self.nbytes <= _IN_MEMORY_BYTES:
                 return member.read(self._header_bytes + self.nbytes)
             file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this array
             copyfileobj(member, file)
+            file.flush()
             return file
 
 
 def _npz_arrays(path: Path, stream: IO[bytes]) -> Iterator[StoredArray]:
     with zipfile.ZipFile(path) as archive:
-        require_at_most(sum(info.file_size for info in archive.infolist()), MAX_UNPACKED_BYTES, path, "bytes unpacked")
         for info in (info for info in archive.infolist() if info.filename.endswith(".npy")):
             start = None
             if info.compress_type == zipfile.ZIP_STORED and info.file_size > _IN_MEMORY_BYTES // 16:
@@ -226,7 +229,10 @@ def _hdf5_arrays(path: Path, is_matlab: bool) -> list[StoredArray]:
 def _matlab_arrays(path: Path) -> list[StoredArray]:
     from scipy.io import loadmat, whosmat
 
-    require_at_most(sum(math.prod(shape) for _, shape, _ in whosmat(path)), MAX_LOADED_BYTES // 4, path, "values")
+    unpacked = sum(
+        math.prod(shape) * _MATLAB_BYTES.get(kind, 1) for _, shape, kind in whosmat(path) if kind != "sparse"
+    )
+    require_unpackable(unpacked, path.stat().st_size, path, MAX_LOADED_BYTES)
 
     def flatten(key: str, values: Any) -> Iterator[StoredArray]:
         if isinstance(values, np.ndarray) and values.dtype.names and values.size == 1:

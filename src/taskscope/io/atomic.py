@@ -9,17 +9,17 @@ from pathlib import Path
 
 
 @contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_path(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary path with the suffix of `path`. The file or folder made there becomes `path` on success.
 
     A file replaces an older file. A folder never replaces one that holds anything: that raises `OSError`.
+    `durable` waits for the disk: without it, a power cut can leave the new name on an empty file.
     """
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     with scratch_path(target.parent, target.suffix) as temporary:
         yield temporary
-        if temporary.is_file():
-            # Without this, a power cut can leave the new name on an empty file.
+        if durable and temporary.is_file():
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
         temporary.replace(target)

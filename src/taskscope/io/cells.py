@@ -9,6 +9,7 @@ from itertools import islice
 from statistics import median
 
 from taskscope.io.numbers import is_missing, is_number
+from taskscope.io.text import UNREADABLE
 
 SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 4096
@@ -19,7 +20,8 @@ _DATE = re.compile(r"\d+([-./])\d+\1\d{4}|\d{4}-\d+-\d")
 
 def heading_key(heading: str) -> str:
     """A heading without case, spaces or punctuation, and with u for micro."""
-    return re.sub(r"[\W_]", "", heading.casefold().replace("\u03bc", "u"))
+    # An unreadable character stays: without it, a micrometre would pass for a metre.
+    return re.sub(rf"[^\w{UNREADABLE}]|_", "", heading.casefold().replace("\u03bc", "u"))
 
 
 def split_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -57,7 +59,8 @@ def find_delimiter(text: str, expected: set[str]) -> str:
 def find_header(rows: list[list[str]], delimiter: str, expected: set[str]) -> tuple[int | None, int]:
     """The place of the header among the first `rows`, if there is one, and that of the first row of data."""
     best = max(range(len(rows)), key=lambda place: (_matches(rows[place], expected), len(rows[place])))
-    if _matches(rows[best], expected):
+    # One match below rows of the same width is more likely a value, such as a class named "y".
+    if _matches(rows[best], expected) > (len(rows[best]) in map(len, rows[:best])):
         return best, best + 1
     # This is how pandas heads its index and columns that have no names.
     if len(rows) > 1 and rows[0] == ["", *map(str, range(len(rows[0]) - 1))]:

@@ -38,9 +38,9 @@ def decode(file: IO[bytes], name: object) -> Decoded:
         reader = signature.lastgroup
         image = getattr(import_module(f"PIL.{reader}ImagePlugin"), f"{reader}ImageFile")(file)
         require_at_most(math.prod(image.size), MAX_PIXELS, name, "pixels")
-        image.load()
         if reader == "Png" and _needs_libpng(start, image):
             return _from_libpng(file, _orientation(image))
+        image.load()
         return _from_pillow(image)
 
 
@@ -52,7 +52,8 @@ def _needs_libpng(start: bytes, image: Image.Image) -> bool:
 
 def _orientation(image: Image.Image) -> object:
     try:
-        return image.getexif().get(ExifTags.Base.Orientation)
+        # The PNG reader's own method would decode the pixels.
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation)
     except (SyntaxError, ValueError, struct.error):
         # Viewers, too, show a picture with broken metadata as it is stored.
         return None

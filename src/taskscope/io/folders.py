@@ -11,21 +11,14 @@ from pathlib import Path
 from typing import IO
 
 from taskscope.core.errors import InputError
-from taskscope.io.guards import (
-    MAX_FILES,
-    MAX_LOADED_BYTES,
-    MAX_UNPACKED_BYTES,
-    counted,
-    listed,
-    reading,
-    require_at_most,
-)
+from taskscope.io.guards import MAX_FILES, counted, listed, reading, require_at_most, require_unpackable
 
 RESULT_RECORD = ".taskscope.json"
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".btf"),
     *(".bmp", ".gif", ".webp", ".pbm", ".pgm", ".ppm", ".pnm"),
 )
+_BUFFERED_BYTES = 64 << 20
 _SYSTEM_NAMES = (
     r"__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|System Volume Information|lost\+found|Thumbs\.db|desktop\.ini"
 )
@@ -112,7 +105,7 @@ class Zip:
         members = self._archive()[1]
         require_at_most(len(members), MAX_FILES, self.path, "files")
         unpacked = sum(member.file_size for member in members.values())
-        require_at_most(unpacked, MAX_UNPACKED_BYTES, self.path, "bytes unpacked")
+        require_unpackable(unpacked, self.path.stat().st_size, self.path)
         if any(member.flag_bits & 1 for member in members.values()):
             raise InputError(f"{self.path} is protected by a password. Unpack it, and give the folder.")
         folders = {name[: slash.start()] for name in members for slash in re.finditer("/", name)}
@@ -121,9 +114,10 @@ class Zip:
 
     def open(self, name: str) -> IO[bytes]:
         archive, members = self._archive()
-        require_at_most(members[name].file_size, MAX_LOADED_BYTES // 4, self.path / name, "bytes unpacked")
         with reading(self.path / name, "part of a zip"):
-            return io.BytesIO(archive.read(members[name]))
+            # Decoders seek, which is slow in a packed stream; but a huge member should be judged by its first bytes.
+            is_small = members[name].file_size <= _BUFFERED_BYTES
+            return io.BytesIO(archive.read(members[name])) if is_small else archive.open(members[name])
 
     def stamp(self, name: str) -> list[int]:
         member = self._archive()[1][name]

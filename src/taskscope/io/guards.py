@@ -15,12 +15,16 @@ AnyPath: TypeAlias = str | os.PathLike[str]
 MAX_PIXELS = 250_000_000
 MAX_FRAMES = 100_000
 MAX_FILES = 2_000_000
-MAX_TEXT_BYTES = 512 << 20
+MAX_TEXT_BYTES = 256 << 20
+MAX_CELLS = 10_000_000
 MAX_LOADED_BYTES = 8 << 30
 """For one file or array that has to be in memory whole."""
 MAX_UNPACKED_BYTES = 256 << 30
 """For everything in one archive, or one array that is read in parts."""
 
+# Real pictures never pack this well, so a large file that does is a mistake or a trap.
+_MAX_PACKING = 200
+_HARMLESS_BYTES = 1 << 30
 _NAMES_SHOWN = 5
 _BUILTIN = {"builtin:fashion-mnist": Path(__file__).parent / "bundled" / "fashion-mnist.npz"}
 
@@ -86,6 +90,10 @@ def unlogged(library: str) -> Iterator[None]:
 def require_at_most(count: int, limit: int, name: object, unit: str) -> None:
     if count > limit:
         raise InputError(f"{name} holds {count:,} {unit}, and the limit is {limit:,}. Split it, or make it smaller.")
+
+
+def require_unpackable(unpacked: int, packed: int, name: object, limit: int = MAX_UNPACKED_BYTES) -> None:
+    require_at_most(unpacked, min(limit, max(_HARMLESS_BYTES, _MAX_PACKING * packed)), name, "bytes unpacked")
 
 
 def listed(names: Iterable[object]) -> str:

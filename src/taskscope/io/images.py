@@ -120,7 +120,8 @@ def write_image(path: AnyPath, image: NDArray[Any], *, has_alpha: bool | None = 
     if pixels.dtype == bool:
         pixels = pixels * np.uint8(255)
     interleaved = np.ascontiguousarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-    with atomic_path(path) as temporary:
+    # Images come by the thousand, and waiting for the disk would take longer than encoding them.
+    with atomic_path(path, durable=False) as temporary:
         if Path(path).suffix.lower() in _TIFF_SUFFIXES:
             _write_plain_tiff(temporary, interleaved, len(pixels) in (2, 4) if has_alpha is None else has_alpha)
         elif pixels.dtype == np.uint16 and len(pixels) > 1:

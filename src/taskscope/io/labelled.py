@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from taskscope.core.errors import InputError
 from taskscope.io.arrays import ARRAY_SUFFIXES, Arrays, LoadedArray, StoredArray, open_arrays
 from taskscope.io.folders import Folder, natural_key, open_tree
-from taskscope.io.guards import MAX_LOADED_BYTES, AnyPath, existing, listed, reading, require_at_most, resolve_source
+from taskscope.io.guards import MAX_LOADED_BYTES, AnyPath, existing, listed, reading, require_unpackable, resolve_source
 from taskscope.io.labelling import SPLIT_SPELLINGS, Labelling, label_by_tables, label_tree, split_named
 from taskscope.io.pictures import PictureSet
 from taskscope.io.sources import ArraySource, FileSource, Source
@@ -174,7 +174,7 @@ def _read_idx(path: Path) -> StoredArray:
         if kind != [0, 0, 8]:
             raise InputError(f"{path} is not an IDX file of bytes. Replace it, or save the set as .npz.")
         shape = struct.unpack(f">{axes}I", file.read(4 * axes))
-        require_at_most(math.prod(shape), MAX_LOADED_BYTES, path, "bytes unpacked")
+        require_unpackable(math.prod(shape), path.stat().st_size, path, MAX_LOADED_BYTES)
         values = np.frombuffer(file.read(math.prod(shape)), np.uint8).reshape(shape)
         # Only at the end does gzip test its checksum.
         file.read(1)

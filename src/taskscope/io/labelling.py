@@ -11,7 +11,7 @@ from taskscope.io.decoding import FORMAT_NAMES
 from taskscope.io.folders import Folder, Listing, Zip, composed, is_image_name
 from taskscope.io.guards import counted, listed
 from taskscope.io.tables import Table, parse_table
-from taskscope.io.text import decode_text
+from taskscope.io.text import read_stream
 
 SPLIT_SPELLINGS = {
     "train": ("train", "training"),
@@ -167,7 +167,7 @@ def _read_label_table(tree: Folder | Zip, name: str) -> tuple[Table, int, int]:
     """The table, and its columns of files and of labels."""
     with tree.open(name) as file:
         shown = str(tree.path / name)
-        table = parse_table(decode_text(file.read(), shown), shown, expect=_FILE_HEADINGS + _LABEL_HEADINGS)
+        table = parse_table(read_stream(file, shown), shown, expect=_FILE_HEADINGS + _LABEL_HEADINGS)
     if table.width == 2 and any(map(is_image_name, table.header)):
         table = replace(table, header=[], rows=[table.header, *table.rows], lines=[table.lines[0] - 1, *table.lines])
     if table.width == 2 and not table.header:
@@ -178,6 +178,7 @@ def _read_label_table(tree: Folder | Zip, name: str) -> tuple[Table, int, int]:
 
 def _add_rows(labelling: Labelling, finder: _ImageFinder, name: str, table_split: str) -> None:
     table, file_column, label_column = _read_label_table(finder.tree, name)
+    labelling.notes += table.notes
     split_column = table.find(*_SPLIT_HEADINGS)
     for row, (cell, label) in enumerate(zip(table.text(file_column), table.text(label_column), strict=True)):
         if not (found := finder.find(cell, name)):

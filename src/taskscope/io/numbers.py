@@ -19,7 +19,7 @@ def is_missing(cell: str) -> bool:
     return cell.lower() in _MISSING
 
 
-def decimal_marks(cells: Iterable[str]) -> set[str]:
+def proven_marks(cells: Iterable[str]) -> set[str]:
     """The marks that some cell proves to be decimal. 1,234 proves nothing, but 0,234 and 1,23 do."""
     marks = set()
     for cell in cells:

@@ -62,7 +62,9 @@ class PictureSet:
     @property
     def is_8_bit(self) -> bool:
         """Whether every value that `read` gives is a multiple of 1/255."""
-        return set(self._levels) <= {"uint8", "bool"}
+        return all(
+            np.dtype(dtype).kind != "f" and levels in ((0, 1), (0, 255)) for dtype, levels in self._levels.items()
+        )
 
     def read(self, indices: Iterable[Any]) -> list[NDArray[np.float32]]:
         """These pictures, each float32 (channels, H, W) in 0..1."""

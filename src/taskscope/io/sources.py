@@ -27,9 +27,7 @@ from taskscope.io.threads import map_in_threads
 Convert: TypeAlias = Callable[[NDArray[Any]], NDArray[np.float32]]
 
 _INDEX_FORMAT = 1
-_CHUNK_BYTES = 32 << 20
-# Reading across a gap this small costs less than starting another read.
-_GAP_BYTES = 256 << 10
+_CHUNK_BYTES = 4 << 20
 
 
 class Survey(NamedTuple):
@@ -169,22 +167,23 @@ class ArraySource:
         return np.arange(sum(self.counts)) if self.chosen is None else self.chosen
 
     def _blocks(self, indices: NDArray[np.int64]) -> Iterator[tuple[NDArray[np.int64], NDArray[Any]]]:
-        """Places in `indices` with their (N, C, H, W) pixels, read in runs of near neighbours."""
+        """Places in `indices` with their (N, C, H, W) pixels, a few megabytes at a time."""
         positions, first = self._positions[indices], 0
         for array, count in zip(self.arrays, self.counts, strict=True):
             places = np.flatnonzero((positions >= first) & (positions < first + count))
             places = places[positions[places].argsort()]
-            rows, size = positions[places] - first, array.nbytes // count
-            breaks = (np.diff(rows) * size > size + _GAP_BYTES) | (np.diff(rows * size // _CHUNK_BYTES) > 0)
-            for run in np.split(np.arange(len(rows)), np.flatnonzero(breaks) + 1) if len(rows) else []:
-                start, stop = int(rows[run[0]]), int(rows[run[-1]]) + 1
-                yield places[run], _channels_first(self._rows(array, start, stop)[rows[run] - start], array)
+            step = max(1, _CHUNK_BYTES * count // array.nbytes)
+            for start in range(0, len(places), step):
+                # HDF5 takes only rising rows, each once.
+                rows, repeats = np.unique(positions[places[start : start + step]] - first, return_inverse=True)
+                yield places[start : start + step], _channels_first(self._rows(array, rows)[repeats], array)
             first += count
 
-    def _rows(self, array: StoredArray, start: int, stop: int) -> NDArray[Any]:
+    def _rows(self, array: StoredArray, rows: NDArray[np.int64]) -> NDArray[Any]:
         if _is_one_picture(array):
             return np.asarray(array)[None]
-        return np.moveaxis(array[..., start:stop], -1, 0) if self.is_matlab else array[start:stop]
+        index = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] < len(rows) else rows
+        return np.moveaxis(array[..., index], -1, 0) if self.is_matlab else array[index]
 
 
 Source: TypeAlias = FileSource | ArraySource

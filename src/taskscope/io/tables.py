@@ -1,6 +1,7 @@
 """One reader for every table that users bring, and a writer that spreadsheets can't mistake for formulas."""
 
 import csv
+import io
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -25,10 +26,11 @@ from taskscope.io.cells import (
     split_rows,
     uncommented,
 )
-from taskscope.io.guards import AnyPath, counted
-from taskscope.io.numbers import decimal_marks, is_missing, is_number, parse_number
+from taskscope.io.guards import MAX_CELLS, AnyPath, counted, require_at_most
+from taskscope.io.numbers import is_missing, is_number, parse_number, proven_marks
 from taskscope.io.text import UNREADABLE, read_text
 
+_HEAD_CHARACTERS = 1 << 17
 _FORMULA = re.compile(r"\s*[-+=@]|[\t\r]")
 
 
@@ -70,6 +72,8 @@ class Table:
         """Like `find`, for a column that must be there."""
         if (column := self.find(*aliases)) is None:
             found = f"Its columns are {', '.join(self.header[:20])}" if self.header else "It has no header"
+            if UNREADABLE in found:
+                found += ", with characters that aren't UTF-8. Save the file as CSV UTF-8"
             raise InputError(f"{self.name} has no column {aliases[0]!r}. {found}. Name one {' or '.join(aliases[:3])}.")
         return column
 
@@ -87,9 +91,9 @@ class Table:
             return np.where([row[column].endswith("%") for row in self.rows], values, values / 100)
         return values
 
-    def matrix(self) -> NDArray[np.float64]:
-        """(rows, columns): every cell, as a finite number."""
-        return self._parse(range(self.width), False, False)
+    def matrix(self, columns: Sequence[int] | None = None) -> NDArray[np.float64]:
+        """(rows, columns): every cell, or those of some columns, as a finite number."""
+        return self._parse(range(self.width) if columns is None else columns, False, False)
 
     def error(self, row: int, column: int, problem: str) -> InputError:
         """An error about one cell. `problem` continues the sentence that quotes it."""
@@ -101,14 +105,14 @@ class Table:
         )
 
     @cached_property
-    def _marks(self) -> set[str]:
-        return decimal_marks(chain.from_iterable(self.rows))
+    def decimal_marks(self) -> set[str]:
+        return proven_marks(chain.from_iterable(self.rows))
 
     def _parse(self, columns: Sequence[int], allow_empty: bool, allow_infinite: bool) -> NDArray[np.float64]:
         cells = [row[column] for row in self.rows for column in columns]
         values = np.full(len(cells), math.nan)
         # Most files have one decimal mark and nothing else, and NumPy reads those at once.
-        if "," not in self._marks:
+        if "," not in self.decimal_marks:
             with suppress(ValueError):
                 values = np.array(cells, float)
         elif not any("." in cell for cell in cells):
@@ -127,7 +131,7 @@ class Table:
                 return math.nan
             raise ValueError(f"is {'not a number' if cell else 'empty'}. Fill in the value")
         # Spreadsheets turn to semicolons where the comma is decimal.
-        value = parse_number(cell, self._marks or ({","} if self.delimiter == ";" and "," in cell else set()))
+        value = parse_number(cell, self.decimal_marks or ({","} if self.delimiter == ";" and "," in cell else set()))
         if math.isinf(value) and not allow_infinite:
             raise ValueError("is not finite. Correct it")
         return value
@@ -138,14 +142,41 @@ def read_table(path: AnyPath, *, expect: Iterable[str] = ()) -> Table:
     return _without_split_decimals(parse_table(read_text(path), str(path), expect=expect))
 
 
-def read_numbers(path: AnyPath) -> NDArray[np.float64]:
-    """(rows, columns) of a file of numbers, which may be one row or one column. Titles and a header are passed over."""
-    return read_number_table(path).matrix()
+def read_numbers(path: AnyPath, *, column: str | None = None, notes: list[str] | None = None) -> NDArray[np.float64]:
+    """(rows, columns) of a file of numbers, which may be one row or one column; or (rows, 1) of its named `column`.
+
+    Titles and a header are passed over, and a sentence on any titles is added to `notes`.
+    """
+    text, name = read_text(path), str(path)
+    table, rest = _head_and_plain_rest(text, name) or (_parse_number_table(text, name), None)
+    if notes is not None:
+        notes += table.notes
+    columns = range(table.width) if column is None else [table.column(column)]
+    return table.matrix(columns) if rest is None else np.concatenate([table.matrix(columns), rest[:, columns]])
 
 
 def read_number_table(path: AnyPath) -> Table:
-    """Like `read_table`, where a single column is allowed too: a comma may then be a decimal mark."""
-    text, name = read_text(path), str(path)
+    return _parse_number_table(read_text(path), str(path))
+
+
+def _head_and_plain_rest(text: str, name: str) -> tuple[Table, NDArray[np.float64]] | None:
+    """A long run's first lines show how it is written, and NumPy reads the rest far faster if that is all numbers."""
+    cut = text.find("\n", _HEAD_CHARACTERS)
+    if cut < 0 or not (rest := text[cut:].strip()):
+        return None
+    with suppress(ValueError):
+        head = _parse_number_table(text[:cut], name)
+        if head.decimal_marks == {","}:
+            rest = rest.translate(str.maketrans(",.", ".,"))
+        delimiter = None if head.delimiter == " " else head.delimiter
+        values = np.loadtxt(io.BytesIO(rest.encode()), delimiter=delimiter, comments=None, ndmin=2)
+        if values.shape[1] == head.width and len(head.decimal_marks) < 2 and np.isfinite(values).all():
+            return head, values
+    return None
+
+
+def _parse_number_table(text: str, name: str) -> Table:
+    """Like `parse_table`, where a single column is allowed too: a comma may then be a decimal mark."""
     table = parse_table(text, name)
     if table.delimiter != "," or table.width != 2 or table.header:
         return _without_split_decimals(table)
@@ -206,6 +237,7 @@ def _build(text: str, name: str, delimiter: str, expected: set[str]) -> Table:
 
 
 def _numbered_rows(text: str, name: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    require_at_most(text.count("\n") + (delimiter != " ") * text.count(delimiter), MAX_CELLS, name, "cells")
     try:
         numbered = list(split_rows(text, delimiter))
     except csv.Error as error:
@@ -227,10 +259,6 @@ def _without_split_decimals(table: Table) -> Table:
         for row, cells in enumerate(table.rows[:SAMPLE_ROWS]):
             for column in range(1, min(table.width, SAMPLE_ROWS)):
                 if re.fullmatch(r"0\d+", cells[column]) and re.fullmatch(r"-?(0|[1-9]\d*)", cells[column - 1]):
-                    raise table.error(
-                        row,
-                        column,
-                        "is ambiguous: commas seem to mark decimals and to separate cells. "
-                        "Write decimal points, or separate with semicolons",
-                    )
+                    problem = "is ambiguous: commas seem to mark decimals and to separate cells"
+                    raise table.error(row, column, f"{problem}. Write decimal points, or separate with semicolons")
     return table

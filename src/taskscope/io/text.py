@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from typing import Any
+from typing import IO, Any
 
 from taskscope.core.errors import InputError
 from taskscope.io.guards import MAX_TEXT_BYTES, AnyPath, existing_file, require_at_most
@@ -17,12 +17,13 @@ _CURLY_QUOTES = "[\u2018\u2019\u201c\u201d\u201e]"
 
 def read_text(path: AnyPath) -> str:
     """The file's text, with plain line ends and no byte-order mark."""
-    file = existing_file(path)
-    require_at_most(file.stat().st_size, MAX_TEXT_BYTES, path, "bytes of text")
-    return decode_text(file.read_bytes(), path)
+    with existing_file(path).open("rb") as file:
+        return read_stream(file, path)
 
 
-def decode_text(content: bytes, name: object) -> str:
+def read_stream(file: IO[bytes], name: object) -> str:
+    content = file.read(MAX_TEXT_BYTES + 1)
+    require_at_most(len(content), MAX_TEXT_BYTES, name, "bytes or more")
     text = content.decode(json.detect_encoding(content), errors="replace")
     if "\0" in text:
         raise InputError(f"{name} is not a text file. From a spreadsheet, save it as CSV UTF-8.")
