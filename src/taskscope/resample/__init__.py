@@ -4,5 +4,19 @@ from taskscope.resample.geometry import resize, rotate, warp, zoom
 from taskscope.resample.instrument import AUTHORS, Pursuit
 from taskscope.resample.methods import METHODS
 from taskscope.resample.reconstruction import fill, to_grid
+from taskscope.resample.transforms import RandomRotation, RandomZoom, Resize
 
-__all__ = ["AUTHORS", "METHODS", "Pursuit", "fill", "resize", "rotate", "to_grid", "warp", "zoom"]
+__all__ = [
+    "AUTHORS",
+    "METHODS",
+    "Pursuit",
+    "RandomRotation",
+    "RandomZoom",
+    "Resize",
+    "fill",
+    "resize",
+    "rotate",
+    "to_grid",
+    "warp",
+    "zoom",
+]

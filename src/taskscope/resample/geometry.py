@@ -32,9 +32,16 @@ def resize(images: ArrayT, size: Sequence[int], method: Method = RESIZE_METHOD) 
     """Resize to `size`, (height, width). For uint8, Pillow's six kernels give Pillow's pixels."""
     source = finite_images(images)
     resampler, size = choose_resampler(method, source), checked_size(size, plane_count(source))
-    if source.shape[-2:] == size or not source.numel():
-        return like(source.reshape(*source.shape[:-2], *size).clone(), images)
+    if not source.numel():
+        return like(source.new_empty(*source.shape[:-2], *size), images)
+    if source.shape[-2:] == size:
+        return like(source.clone(), images)
     return like(resampler.on_axes(source, *map(Axis.whole, source.shape[-2:], size)), images)
+
+
+def fitted_size(size: Sequence[int], shorter_side: int) -> Size:
+    """The same shape with this shorter side, rounded down as in torchvision."""
+    return size[0] * shorter_side // min(size), size[1] * shorter_side // min(size)
 
 
 def rotate(

@@ -56,7 +56,8 @@ def to_grid(points: Array, values: ArrayT, size: Sequence[int], method: Method =
     places = places.to(samples.device, torch.float64)
     if not is_inside(places, size).any():
         raise InputError(
-            f"None of the {len(places):,} points lies on the {size[0]} x {size[1]} grid. Give them as (row, column) in pixels."
+            f"None of the {len(places):,} points lies on the {size[0]} x {size[1]} grid. "
+            "Give them as (row, column) in pixels."
         )
     keeps_type = samples.is_floating_point() or samples.dtype in (torch.uint8, torch.uint16)
     dtype = samples.dtype if keeps_type else working_type(samples.dtype)

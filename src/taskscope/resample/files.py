@@ -1,0 +1,114 @@
+"""Resample an image file or a folder tree of them, keeping names, channels and bit depth."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from taskscope import __version__
+from taskscope.core.arrays import as_tensor
+from taskscope.core.errors import InputError
+from taskscope.core.progress import progress
+from taskscope.core.resize.pixels import to_type, working_type
+from taskscope.io.guards import existing
+from taskscope.io.images import decode_file, find_images, require_writable, write_image
+from taskscope.io.results import result_file, results_folder
+from taskscope.kernels.threads import thread_count
+
+Operation: TypeAlias = Callable[[torch.Tensor, Path], torch.Tensor]
+"""Maps the (C, H, W) pixels of the file with this name, relative to the source."""
+
+
+def process(
+    source: Path,
+    out: Path,
+    operation: Operation,
+    request: Mapping[str, Any],
+    *,
+    device: torch.device,
+    force: bool = False,
+    other_inputs: Sequence[Path] = (),
+) -> dict[str, Any]:
+    """Write each image of `source` under its own name in `out`. For one file, `out` may name the result itself.
+
+    `request` names the operation and its settings, and is returned with what was done.
+    """
+    source, out, notes = existing(source), out.expanduser(), list[str]()
+    if source.is_dir():
+        paths, notes = find_images(source, recursive=True)
+        # Results that an earlier run left inside the source are not part of it.
+        inside = source.resolve() in out.resolve().parents
+        names = [path.relative_to(source) for path in paths if not (inside and out.resolve() in path.resolve().parents)]
+        for name in names:
+            require_writable(name, np.dtype(np.uint8), 1)
+        with results_folder(
+            out, request=request, inputs=[source, *other_inputs], force=force, names=map(str, names)
+        ) as folder:
+            _in_parallel(lambda name: _process_file(source / name, folder / name, name, operation, device), names)
+    else:
+        names = [Path(source.name)]
+        target = out if out.suffix and not out.is_dir() else out / source.name
+        with result_file(target, request=request, inputs=[source, *other_inputs], force=force) as temporary:
+            _process_file(source, temporary, names[0], operation, device)
+    return {"version": __version__, **request, "images": len(names), "notes": notes}
+
+
+def _in_parallel(work: Callable[[Path], None], names: list[Path]) -> None:
+    pool = ThreadPoolExecutor(thread_count())
+    try:
+        with progress("Resampling", len(names)) as advance:
+            for _ in pool.map(work, names):
+                advance(1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _process_file(path: Path, target: Path, name: Path, operation: Operation, device: torch.device) -> None:
+    decoded = decode_file(path)
+    require_writable(target, decoded.pixels.dtype, len(decoded.pixels))
+    pixels = as_tensor(decoded.pixels).to(device)
+    try:
+        result = _through_alpha(pixels, name, operation) if decoded.has_alpha else operation(pixels, name)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    write_image(target, result.numpy(force=True), has_alpha=decoded.has_alpha)
+
+
+def _through_alpha(pixels: torch.Tensor, name: Path, operation: Operation) -> torch.Tensor:
+    """Weigh colour by alpha while it is resampled, so that what is transparent doesn't bleed."""
+    values = pixels.to(working_type(pixels.dtype))
+    if values[-1].min() == values[-1].max():
+        return operation(pixels, name)
+    result = operation(torch.cat([values[:-1] * values[-1:], values[-1:]]), name)
+    colour, alpha = result[:-1], result[-1:]
+    return to_type(torch.cat([(colour / alpha).where(alpha > 0, 0), alpha.clamp(min=0)]), pixels.dtype)
+
+
+def known_pixels(pixels: torch.Tensor, name: Path, masks: Path | None, *, light_is_known: bool) -> torch.Tensor:
+    """Which of the (C, H, W) pixels are neither NaN nor ruled out by the mask, a file or a folder of them."""
+    finite = pixels.isfinite()
+    if masks is None:
+        if not pixels.is_floating_point():
+            raise InputError("Nothing tells which pixels are missing. Give a mask, with --known or --missing.")
+        return finite
+    mask = (_read_mask(masks, name) == light_is_known).to(pixels.device)
+    if mask.shape != pixels.shape[1:]:
+        raise InputError(f"It has {tuple(pixels.shape[1:])} rows and columns, but its mask has {tuple(mask.shape)}.")
+    return mask if finite.all() else mask & finite
+
+
+def _read_mask(masks: Path, name: Path) -> torch.Tensor:
+    """(H, W), True where the mask is light. In a folder of masks, the image `name` has one of its name, in any format."""
+    path = masks = existing(masks)
+    if masks.is_dir():
+        candidates = [each for each in (masks / name).parent.glob("*") if each.stem == name.stem]
+        if masks / name not in candidates and len(candidates) != 1:
+            raise InputError(
+                f"{masks} holds {len(candidates)} masks named {name.with_suffix('')}. Give each image one."
+            )
+        path = masks / name if masks / name in candidates else candidates[0]
+    levels = decode_file(path).opaque().max(0)
+    return torch.from_numpy(levels > levels.max() / 2)
