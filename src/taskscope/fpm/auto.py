@@ -15,7 +15,7 @@ from taskscope.fpm.diagnosis import Verdict, judge_fit
 from taskscope.fpm.field_map import FieldMap, map_field
 from taskscope.fpm.findings import Findings
 from taskscope.fpm.layout import Axis, border_px, calibration_side, field_side, textured_corners
-from taskscope.fpm.levels import measure_levels
+from taskscope.fpm.levels import measure_levels, vignetting_weights
 from taskscope.fpm.mosaic import Mosaic
 from taskscope.fpm.optics import DEFOCUS, PARALLAX, build_optics, corrected
 from taskscope.fpm.options import Options
@@ -139,7 +139,8 @@ def _solve_tiles(
                 positions_mm = _position_mm(cutter, [(top, left) for left in lefts], side)
                 corrections = calibration.field_map.at(positions_mm)
                 optics = build_optics(search.microscope, corrections, side, tiles.unscattered, search.measured_pupil)
-                solver = Solver(tiles, optics, order, search.gains).run(plan)
+                weights = vignetting_weights(cutter.levels, tiles.unscattered, optics.angles)
+                solver = Solver(tiles, optics, order, search.gains, weights).run(plan)
                 for column, field in enumerate(solver.fields(mosaic.upsample), first):
                     mosaic.add(row, column, field)
                 findings.add(solver, positions_mm, corrections)

@@ -120,7 +120,7 @@ def _describe(found: Estimates, stated: Microscope, options: Options) -> tuple[s
         ),
         (
             abs(found.zernike_rad[strongest]) > 0.15,
-            f"The strongest aberration is {strongest.replace('_', ' ')}, at {found.zernike_rad[strongest]:.2f} rad RMS.",
+            f"The main aberration is {strongest.replace('_', ' ')}, at {found.zernike_rad[strongest]:.2f} rad RMS.",
         ),
         (
             found.saturated_share > 1e-4,
@@ -128,7 +128,7 @@ def _describe(found: Estimates, stated: Microscope, options: Options) -> tuple[s
         ),
         (
             bool(found.distrusted_frames),
-            f"Frames {listed(found.distrusted_frames)} are vignetted or fit badly, and had less weight.",
+            f"Vignetted or badly fitting frames had less weight: {listed(found.distrusted_frames)}.",
         ),
     ]
     return tuple(sentence for matters, sentence in sentences if matters)

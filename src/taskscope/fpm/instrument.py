@@ -102,7 +102,7 @@ class Capture:
     """
 
     frames: Any
-    """An array or a tensor. From `read_capture`, an object that reads a frame when indexed; `numpy.asarray` reads all."""
+    """An array or a tensor. Those of `read_capture` are read one by one, or all by `numpy.asarray`."""
     microscope: Microscope
     dark: float | Array | None = None
     """One level, or an (H, W) frame taken with every LED off. Without it, "auto" estimates a level."""

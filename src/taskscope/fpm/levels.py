@@ -11,6 +11,7 @@ from taskscope.fpm.readings import Readings, relative_exposures
 
 # Between these shares of the bright-field level, a frame is taken to be partly lit by unscattered light.
 _DARK_FIELD, _BRIGHT_FIELD = 0.08, 0.85
+_PARTLY_LIT, _SOFT_RIM, _LEAST_WEIGHT = 0.7, 0.1, 0.01
 _DARKEST_FRAMES = 6
 _SAMPLES = 1 << 16
 # Two low quantiles, and how many standard deviations below its mean Gaussian noise has them.
@@ -27,6 +28,8 @@ class Levels:
     dark: torch.Tensor
     noise: torch.Tensor
     """The standard deviation of a pixel that no light reaches."""
+    partly_lit: torch.Tensor
+    """Whether the frame as a whole is between bright field and dark field."""
 
 
 def bright_field_weights(microscope: Microscope) -> np.ndarray:
@@ -51,6 +54,18 @@ def unscattered_share(means: torch.Tensor, microscope: Microscope) -> torch.Tens
     return ((relative - _DARK_FIELD) / (_BRIGHT_FIELD - _DARK_FIELD)).clamp(0, 1).sqrt()
 
 
+def vignetting_weights(levels: Levels, unscattered: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    """(tile, frame): 1, or much less where a frame is vignetted. `angles` are the LEDs', as shares of the NA.
+
+    An LED near the rim lights a frame in part, and a solver would explain that with false slow waves of phase.
+    """
+    vignetted = levels.partly_lit & (((unscattered > 0) & (unscattered < 1)) | ((angles - 1).abs() < _SOFT_RIM))
+    sound = (unscattered == 1) & ~vignetted
+    # A sparse array can't spare them.
+    needed = vignetted.sum(1, keepdim=True) / (2 * sound.sum(1, keepdim=True)).clamp(min=1)
+    return torch.where(vignetted, (needed**3).clamp(_LEAST_WEIGHT, 1), 1)
+
+
 def measure_levels(readings: Readings, estimate_dark: bool) -> Levels:
     capture = readings.capture
     exposures = readings.means.new_tensor(relative_exposures(capture))
@@ -65,7 +80,9 @@ def measure_levels(readings: Readings, estimate_dark: bool) -> Levels:
     bright = float(bright_level(readings.means - dark, capture.microscope))
     if not bright > 1e-6 * float(readings.means.abs().max()):
         raise InputError("The frames hold no light above their dark level. Check the exposure and the dark frame.")
-    return Levels(bright, dark, noise / exposures)
+    relative = (readings.means - dark) / bright
+    partly_lit = (relative > _DARK_FIELD) & (relative < _PARTLY_LIT) & (capture.microscope.leds.patterns is None)
+    return Levels(bright, dark, noise / exposures, partly_lit)
 
 
 def _floor(frame: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 The frames say little about the slowest changes of phase, so every tile has a constant and a tilt of its own, and all
 share some tilt and curvature that the illumination left in them. The object cancels where two tiles overlap, and
-these terms are fitted to what remains there.
+these terms are fitted to what remains there. The same fit evens out the tiles' brightness.
 """
 
 from itertools import product
@@ -50,11 +50,11 @@ class Mosaic:
 
     def finish(self, scale: float) -> torch.Tensor:
         """The field times `scale`, with its mean at phase zero."""
-        row_terms, coefficients, column_terms = self._phase_correction()
+        row_terms, coefficients, column_terms = self._correction()
         for first in range(0, len(self._field), 256):
             rows = slice(first, first + 256)
-            field, phase = self._field[rows], row_terms[rows] @ coefficients @ column_terms.T
-            ratio = self._amplitude[rows] / _magnitude(field).clamp(min=1e-12)
+            field, (growth, phase) = self._field[rows], row_terms[rows] @ coefficients @ column_terms.T
+            ratio = growth.exp() * self._amplitude[rows] / _magnitude(field).clamp(min=1e-12)
             field *= torch.complex(ratio * phase.cos(), ratio * phase.sin())
         return self._field.mul_(scale * torch.exp(-1j * self._field.sum().angle()))
 
@@ -64,13 +64,13 @@ class Mosaic:
         inside = slice(max(start, 0), min(start + self._side * self.upsample, self._field.shape[axis]))
         return inside, slice(inside.start - start, inside.stop - start), self._weights[axis][index, inside]
 
-    def _phase_correction(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The tiles' fitted terms, blended as the tiles were: the product A B C^T of these three is the phase to add."""
+    def _correction(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The fitted terms, blended as the tiles were: A B C^T is the log amplitude and the phase to add."""
         counts = len(self._starts[0]), len(self._starts[1])
         solution = self._fit_terms()
         own, shared = solution[:-_SHARED_TERMS].reshape(*counts, _OWN_TERMS), solution[-_SHARED_TERMS:]
         # By power of the row and of the column coordinate.
-        table = np.zeros((3, counts[0], 3, counts[1]))
+        table = np.zeros((3, counts[0], 3, counts[1]), complex)
         table[0, :, 0], table[1, :, 0], table[0, :, 1] = own[..., 0], own[..., 1] + shared[0], own[..., 2] + shared[1]
         table[2, :, 0], table[0, :, 2] = shared[2:]
         terms = []
@@ -78,10 +78,11 @@ class Mosaic:
             pixels = torch.arange(weights.shape[1], device=weights.device) / self.upsample
             along = (pixels - weights.new_tensor(starts)[:, None]) / self._side - 0.5
             terms.append(torch.cat([weights * along**power for power in range(3)]).T)
-        return terms[0], terms[0].new_tensor(table.reshape(3 * counts[0], -1)), terms[1]
+        parts = np.stack([table.real, table.imag]).reshape(2, 3 * counts[0], -1)
+        return terms[0], terms[0].new_tensor(parts), terms[1]
 
-    def _fit_terms(self) -> NDArray[np.float64]:
-        """Each tile's own terms in turn, and then the shared ones."""
+    def _fit_terms(self) -> NDArray[Any]:
+        """Each tile's own terms in turn, and then the shared ones, of the complex logarithm of its correction."""
         rows, columns = len(self._starts[0]), len(self._starts[1])
         count = rows * columns * _OWN_TERMS + _SHARED_TERMS
         pairs = [
@@ -99,13 +100,14 @@ class Mosaic:
         # A constant is held at undoing the tile's turn: as solved, each has a mean phase near zero.
         turns = np.reshape(self._turns, (rows, columns))
         turns[:, 0] = np.unwrap(turns[:, 0])
-        rest = np.zeros(count)
-        rest[:-_SHARED_TERMS:_OWN_TERMS] = -np.unwrap(turns, axis=1).ravel()
-        target = np.bincount(unknowns.ravel(), targets.ravel(), count) + ridge * rest
+        target = np.zeros(count, complex)
+        target[:-_SHARED_TERMS:_OWN_TERMS] = -1j * np.unwrap(turns, axis=1).ravel()
+        target *= ridge
+        np.add.at(target, unknowns, targets)
         return np.asarray(spsolve(normal + sparse.diags_array(ridge), target))
 
     def _overlap(self, *tiles: tuple[int, int]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        """The unknowns that two neighbours involve, and their normal equations for making the two phases agree."""
+        """The unknowns that two neighbours involve, and their normal equations for making the two agree."""
         shares = [
             (weights[a] * weights[b])[:: self.upsample].numpy(force=True)
             for weights, a, b in zip(self._weights, *tiles, strict=True)
@@ -120,10 +122,11 @@ class Mosaic:
             terms.append(np.stack([np.ones_like(row), row, column, row**2, column**2]))
         design = np.concatenate([terms[0][:_OWN_TERMS], -terms[1][:_OWN_TERMS], (terms[0] - terms[1])[1:]])
         difference = values[1] * values[0].conj()
+        mismatch = np.log((abs(values[1]) + 1e-9) / (abs(values[0]) + 1e-9)) + 1j * np.angle(difference)
         weighted = design * (np.outer(shares[0][pixels[0]], shares[1][pixels[1]]).ravel() * abs(difference))
         shared = len(self._coarse) * _OWN_TERMS + np.arange(_SHARED_TERMS)
         unknowns = np.append(np.add.outer(np.multiply(numbers, _OWN_TERMS), range(_OWN_TERMS)), shared)
-        return unknowns, weighted @ design.T, weighted @ np.angle(difference)
+        return unknowns, weighted @ design.T, weighted @ mismatch
 
 
 def _magnitude(values: torch.Tensor) -> torch.Tensor:

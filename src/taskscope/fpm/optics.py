@@ -35,6 +35,8 @@ class Optics:
     """(batch, w, w), centred, and not cut at the rim: `sub_bin` does that for each LED."""
     coordinates: torch.Tensor
     """(batch, w): the frequency of each row or column of the pupil, as a fraction of the NA."""
+    angles: torch.Tensor
+    """(batch, frame): the first lit LED's angle, as a fraction of the NA."""
     corners: torch.Tensor
     sub_bin: SubBin
     spectrum_side: int
@@ -125,6 +127,7 @@ def build_optics(
     return Optics(
         pupil=pupil,
         coordinates=bins / tensor(radii)[:, None],
+        angles=tensor(np.linalg.norm(shifts[:, :, 0], axis=-1) / radii[:, None]),
         corners=torch.tensor(whole + reach - width // 2, device=device),
         sub_bin=SubBin(*(table[..., axis, :].contiguous() for table in (ramps, edges) for axis in (0, 1))),
         spectrum_side=2 * reach + 1,

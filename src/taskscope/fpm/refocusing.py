@@ -19,7 +19,7 @@ def refocus(result: Reconstruction, distance_um: float) -> Reconstruction:
 
 
 def propagate(field: torch.Tensor, distance_um: float, wavelength_um: float, pixel_um: float) -> torch.Tensor:
-    """Multiply the spectrum of `field` (..., H, W) by exp(2 pi i distance (sqrt(1 / wavelength^2 - f^2) - 1 / wavelength))."""
+    """Multiply the spectrum of `field` (..., H, W) by the pupil phase of this much defocus."""
     require_within("distance_um", distance_um, -1e4, 1e4, "micrometres")
     height, width = field.shape[-2:]
     # The edges are carried outwards, so that light from one doesn't come back in at the other.

@@ -36,8 +36,15 @@ class Plan:
 class Solver:
     """The state of a batch of tiles, or of trial optics for one tile. Each entry goes its own way."""
 
-    def __init__(self, tiles: Tiles, optics: Optics, order: torch.Tensor, gains: torch.Tensor | None = None) -> None:
-        """Only the frames in `order` count. `gains` (frame,) is each frame's brightness, as a factor on intensity."""
+    def __init__(
+        self,
+        tiles: Tiles,
+        optics: Optics,
+        order: torch.Tensor,
+        gains: torch.Tensor | None = None,
+        weights: torch.Tensor | float = 1.0,
+    ) -> None:
+        """Only the frames in `order` count, each with its `weights`. `gains` (frame,) are factors on intensity."""
         self.tiles, self.optics, self.order = tiles, optics, order
         self._views = Views(tiles.amplitudes, optics.corners, order, optics.sub_bin)
         start = to_spectrum(tiles.start * optics.illumination(tiles.side))
@@ -46,7 +53,7 @@ class Solver:
         ones = tiles.means.new_ones(len(self.pupil), tiles.means.shape[1])
         self.gains = self._first_gains = ones if gains is None else ones * gains
         self.backgrounds = ones * (tiles.offsets + tiles.floors)
-        self.trust = ones
+        self.trust = self._weights = ones * weights
         self.errors = ones
         """(batch, frame): the mean squared amplitude error in the last pass."""
         self.explained = ones
@@ -101,8 +108,7 @@ class Solver:
         row, column = (self.optics.spectrum_side // 2 - self.optics.corners[:, self.order, 0]).unbind(-1)
         entries = torch.arange(len(row), device=row.device)[:, None]
         passed = self.pupil[entries, row.clamp(0, width - 1), column.clamp(0, width - 1)].abs()
-        inside = torch.hypot((row - width // 2).float(), (column - width // 2).float()) < width / 2
-        weights = self._bright * inside * self.trust[:, self.order] ** 2
+        weights = self._bright * (self.optics.angles < 1)[:, self.order] * self.trust[:, self.order] ** 2
         factors = passed * (self.gains / self._first_gains)[:, self.order].sqrt()
         return ((weights * factors).sum(1) + 1e-9) / (weights.sum(1) + 1e-9)
 
@@ -121,7 +127,7 @@ class Solver:
         self._residuals.append(visited.sum(1) / self.tiles.means[:, self.order].sum(1).clamp(min=_TINY))
         # No sound frame errs by much more than a good bright-field one. Vignetted and broken ones do.
         usual = visited.masked_fill(~self._bright, torch.nan).nanquantile(0.3, dim=1, keepdim=True)
-        self.trust = ((_TRUSTED_RESIDUAL * usual + 1e-12) / (self.errors + 1e-12)).clamp(max=1)
+        self.trust = self._weights * ((_TRUSTED_RESIDUAL * usual + 1e-12) / (self.errors + 1e-12)).clamp(max=1)
         return sums
 
     def _correct(self, sums: Sums, plan: Plan, steps: torch.Tensor) -> None:
@@ -155,7 +161,7 @@ class Solver:
         self.spectrum *= scale.sqrt()[:, None, None]
 
     def _correct_pupil(self, change: torch.Tensor, weight: torch.Tensor, steps: torch.Tensor) -> None:
-        """Apply a smoothed least-squares correction. A rough pupil would fit noise, and print the LED grid as stripes."""
+        """A least-squares correction, smoothed: a rough pupil would fit noise, and print the LEDs as stripes."""
         aperture, coordinates = self.optics.aperture, self.optics.coordinates
         # Where an LED's unscattered light falls, the weight is huge, but shows only that LED's gain.
         cap = 3 * weight.masked_fill(~aperture, torch.nan).flatten(1)[:, ::3].nanmedian(1).values[:, None, None] + 1e-30

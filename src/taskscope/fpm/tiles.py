@@ -20,7 +20,7 @@ class Tiles:
     """Intensities are in units of the bright-field level. Tensors are (tile, frame), unless stated."""
 
     amplitudes: torch.Tensor
-    """(tile, frame, side, side): sqrt(intensity - dark + some offset), marked where saturated or unknown (see `sweep`)."""
+    """(tile, frame, side, side): sqrt(intensity - dark + some offset), or a bound on it (see `sweep`)."""
     start: torch.Tensor
     """(tile, side, side): the amplitude of the mean bright-field frame."""
     pixels: torch.Tensor
