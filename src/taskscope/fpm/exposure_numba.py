@@ -64,13 +64,15 @@ def _expose_frames(
     stop: int,
 ) -> None:
     """Frames `start` to `stop`, counted through the batch. `spectrum` and `lens` are room for packed copies."""
+    # For a literal 0, the routines that `sweep_numba` shares would be compiled again.
+    lit = len(transform.bands) - 1
     for index in range(start, stop):
         entry, led = divmod(index, len(corners))
         if index == start or led == 0:
             transpose(spectra[entry], spectrum, spectra.shape[1], spectra.shape[2])
         if index == start or len(lenses) > 1:
             transpose(lenses[min(led, len(lenses) - 1)], lens, lenses.shape[1], lenses.shape[2])
-        load_strips(transform, 0, spectrum, place(spectrum, corners[led]), lens)
+        load_strips(transform, lit, spectrum, place(spectrum, corners[led]), lens)
         for column in range(0, frames.shape[2], LANES):
-            load_band(transform, 0, column)
+            load_band(transform, lit, column)
             _record_band(transform, column, frames[entry * entry_stride + led])

@@ -20,6 +20,7 @@ from taskscope.fpm.instrument import Microscope
 from taskscope.fpm.leds import Leds
 from taskscope.fpm.sweep import SubBin, Views, sweep
 from taskscope.fpm.windows import Windows, new_frames, resize_spectrum, to_field, to_spectrum
+from taskscope.kernels.threads import thread_count
 
 _TRIAL_FRAMES = 21
 _TRIAL_PASSES = 2
@@ -51,10 +52,11 @@ def project(
     rounded, schedule = replace(exact, shifts=exact.shifts.round()), ring_by_ring(microscope.leds)
     fields = frames.new_empty(count, *fine_shape, dtype=torch.complex64)
     history = frames.new_empty(count, iterations, dtype=torch.float32)
-    at_once = batch_size(8 * math.prod(frames.shape[1:]) + 32 * math.prod(fine_shape), frames.device)
+    at_once = entries_at_once(8 * math.prod(frames.shape[1:]) + 32 * math.prod(fine_shape), frames.device)
     with progress("Reconstructing", count) as advance:
         for start in range(0, count, at_once):
-            amplitudes = amplitudes_of(frames[start : start + at_once])
+            part = frames[start : start + at_once].to(torch.float32)
+            amplitudes = amplitudes_of(part, new_frames(part, *part.shape))
             is_exact = _fits_better(amplitudes, exact, rounded, schedule)
             for windows, chosen in ((exact, is_exact), (rounded, ~is_exact)):
                 if len(entries := chosen.nonzero()[:, 0]):
@@ -66,10 +68,17 @@ def project(
     return fields, resize_spectrum(rounded.apertures(frames.device)[0].to(fields.dtype), shape), history
 
 
-def amplitudes_of(frames: torch.Tensor) -> torch.Tensor:
+def entries_at_once(bytes_each: int, device: torch.device) -> int:
+    """An entry runs on one thread, so a batch on the CPU may take up to 8 times its usual memory to fill them all."""
+    fitting = batch_size(bytes_each, device)
+    if device.type != "cpu":
+        return fitting
+    return min(math.ceil(fitting / thread_count()) * thread_count(), batch_size(bytes_each // 8, device))
+
+
+def amplitudes_of(frames: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     """Read noise and dark subtraction leave negative intensities, which count as zero."""
-    frames = frames.to(torch.float32)
-    return torch.clamp(frames, min=0, out=new_frames(frames, *frames.shape)).sqrt_()
+    return torch.clamp(frames, min=0, out=out).sqrt_()
 
 
 def _energy(amplitudes: torch.Tensor) -> torch.Tensor:

@@ -7,20 +7,19 @@ imaged and reconstructed; the amplitude is cropped again and clipped to 0..1.
 import math
 from dataclasses import replace
 from functools import lru_cache
-from itertools import count
+from itertools import count, product
 from typing import ClassVar, Literal
 
 import numpy as np
 import torch
 from pydantic import Field
 
-from taskscope.core.devices import batch_size
 from taskscope.core.errors import InputError
 from taskscope.core.noise import Noise
 from taskscope.core.step import Cost, ImageShape, Step, StepContext
 from taskscope.fpm.instrument import Capture, Microscope, overlap
 from taskscope.fpm.leds import led_grid
-from taskscope.fpm.projection import amplitudes_of, recover_spectrum, ring_by_ring
+from taskscope.fpm.projection import amplitudes_of, entries_at_once, recover_spectrum, ring_by_ring
 from taskscope.fpm.pupil import ZERNIKE_NAMES
 from taskscope.fpm.simulation import Camera, ideal_frames
 from taskscope.fpm.step_auto import CalibratedSolver, calibration_target
@@ -33,6 +32,7 @@ Shape = tuple[int, int]
 LEAST_OVERLAP = 0.35
 """Phase retrieval fails when neighbouring pupils share less of their area."""
 MAX_SIDE = 8192
+MAX_VALUES = 1 << 30
 _LEAST_RADIUS_BINS = 2.5
 _TARGET_FRAME_SIDE = 64
 _OVERLAP_LOST_TO_ROUNDING = 0.03
@@ -86,12 +86,16 @@ class FpmStep(Step):
             raise InputError(f"leds_per_side is {self.leds_per_side}, but method 'auto' needs 3 or more to calibrate.")
         if self.read_noise_electrons and self.photons is None:
             raise InputError("read_noise_electrons is set, but it needs a photon budget: set photons too.")
+        if (values := self._values_per_channel(shape)) > MAX_VALUES:
+            raise InputError(
+                f"One channel of a {shape.height} x {shape.width} px picture would fill {values:,} pixels of frames, "
+                f"and the limit is {MAX_VALUES:,}. Set a smaller image_size, or lower leds_per_side."
+            )
         self._camera(shape, *self._shapes(shape))
         return shape
 
     def cost(self, shape: ImageShape) -> Cost:
-        values = shape.channels * self._led_count() * math.prod(self._shapes(shape)[1])
-        return Cost(self._led_count(), values, self.photons)
+        return Cost(self._led_count(), shape.channels * self._values_per_channel(shape), self.photons)
 
     def apply(self, images: torch.Tensor, context: StepContext) -> torch.Tensor:
         shape = self.check(ImageShape(*images.shape[1:]))
@@ -100,21 +104,19 @@ class FpmStep(Step):
         true = self._true_windows(padded, frame_shape)
         bins = np.minimum(2 * np.maximum(-true.corners, true.corners + true.shape).max(0), padded)
         to_rows, to_columns = (analysis(*sides, images.device) for sides in zip(shape[1:], padded, bins, strict=True))
-        at_once = batch_size(12 * self.cost(shape).values + 48 * shape.channels * math.prod(padded), images.device)
+        at_once = entries_at_once(8 * self._values_per_channel(shape) + 48 * math.prod(padded), images.device)
         results = torch.empty_like(images)
-        for start in range(0, len(images), at_once):
+        for channel, start in product(range(shape.channels), range(0, len(images), at_once)):
             part = slice(start, start + at_once)
-            spectra = to_rows @ (images[part].to(to_rows.dtype) @ to_columns.T)
-            frames = self._acquire(spectra, true, camera, context.noise[part])
-            amplitudes = self._recover(frames, shape, padded)
-            results[part] = amplitudes.unflatten(0, (-1, shape.channels))
+            spectra = to_rows @ (images[part, channel].to(to_rows.dtype) @ to_columns.T)
+            noise = context.noise[part].stream(f"channel {channel}")
+            results[part, channel] = self._recover(self._acquire(spectra, true, camera, noise), shape, padded)
         return results.clamp_(max=1)
 
     def _acquire(self, spectra: torch.Tensor, windows: Windows, camera: Camera, noise: Noise) -> torch.Tensor:
-        """Frames (sample x channel, LED, h, w) from centred spectra (sample, channel, rows, columns)."""
-        frames = ideal_frames(spectra.flatten(0, 1), self._microscope(), windows, self.defocus_um, self._zernike_rad())
-        camera.read(frames.unflatten(0, spectra.shape[:2]), noise)
-        return frames
+        """Frames (sample, LED, h, w) from centred spectra (sample, rows, columns)."""
+        frames = ideal_frames(spectra, self._microscope(), windows, self.defocus_um, self._zernike_rad())
+        return camera.read(frames, noise)
 
     def _recover(self, frames: torch.Tensor, shape: ImageShape, padded: Shape) -> torch.Tensor:
         """The amplitudes at the picture's own pixels."""
@@ -129,12 +131,15 @@ class FpmStep(Step):
         else:
             iterations = self.iterations or (20 if self._overlap() < 0.6 else 10)
             schedule = ring_by_ring(self._microscope().leds)
-            spectra, _ = recover_spectrum(amplitudes_of(frames), windows, schedule, iterations)
+            spectra, _ = recover_spectrum(amplitudes_of(frames, frames), windows, schedule, iterations)
         rows, columns = np.minimum(spectra.shape[1:], padded)
         return synthesise(resize_spectrum(spectra, (rows, columns)), shape[1:], padded).abs()
 
     def _led_count(self) -> int:
         return 1 if self.method == "raw" else self.leds_per_side**2
+
+    def _values_per_channel(self, shape: ImageShape) -> int:
+        return self._led_count() * math.prod(self._shapes(shape)[1])
 
     def _microscope(self) -> Microscope:
         """With the picture's pixel, so that its bins follow from the padded picture's shape."""
@@ -210,7 +215,7 @@ def _calibrated_solver(step: FpmStep, shape: ImageShape) -> CalibratedSolver:
     target_side = padded[0] * side // frame_shape[0]
     windows = step._true_windows((target_side, target_side), (side, side))
     camera = step._camera(shape, padded, frame_shape)
-    frames = step._acquire(calibration_target(target_side)[None], windows, camera, Noise(step="calibration"))
+    frames = step._acquire(calibration_target(target_side), windows, camera, Noise(step="calibration"))
     return CalibratedSolver(
         Capture(frames[0], replace(step._microscope(), pixel_um=step.pixel_um * target_side / side))
     )

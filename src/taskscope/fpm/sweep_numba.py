@@ -147,7 +147,7 @@ def _inverse_sqrt(typing: Any, vector: Any) -> Any:
 
 
 @inline
-def _add_product(total: Floats, at: int, gap: int, conjugated: Complex, other: Complex, weight: float) -> None:
+def _add_product(total: Floats, at: int, gap: int, conjugated: Complex, other: Complex, weight: Any) -> None:
     real, imag = read(total, at, gap)
     real += weight * (conjugated[0] * other[0] + conjugated[1] * other[1])
     imag += weight * (conjugated[0] * other[1] - conjugated[1] * other[0])
@@ -217,7 +217,9 @@ def _compare_bands(
 
 
 @inline
-def _add_pupil_sums(transform: Transform, lit: int, packed: _Packed, corner: int, step: float, scale: float) -> None:
+def _add_pupil_sums(
+    transform: Transform, lit: int, packed: _Packed, corner: int, step: float, scale: np.float32
+) -> None:
     changes, weights, factors = packed.pupil_sums[0], packed.pupil_sums[1], packed.factors[lit]
     gap, lens_gap = packed.spectrum.shape[1], factors.shape[1]
     for strip in range(transform.strips.shape[1]):
