@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import h5py
 import numpy as np
 import torch
 from skimage import color, data, transform
@@ -73,15 +72,12 @@ def ptylab_seconds_per_pass(frames: torch.Tensor) -> float:
     use_peers("ptylab")
     import PtyLab
 
-    optics = {"wavelength": SCOPE.wavelength_um / 1e6, "dxd": SCOPE.pixel_um / 1e6, "zled": SCOPE.leds.height_mm / 1e3}
-    fields = optics | {"NA": SCOPE.na, "magnification": 1.0, "encoder": SCOPE.leds.positions_mm / 1e3}
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        with h5py.File(path := Path(folder, "work.hdf5"), "w") as file:
-            file.update(fields | {"ptychogram": frames.numpy()})
+        fpm.write_capture(path := Path(folder, "work.hdf5"), fpm.Capture(frames.numpy(), SCOPE))
         engine = PtyLab.easyInitialize(path, PtyLab.Engines.ePIE, "FPM", dummyMonitor=True)[4]
         engine.numIterations = PASSES
         return seconds(engine.reconstruct, repeats=1, warm_up=False) / PASSES

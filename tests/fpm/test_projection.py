@@ -4,7 +4,6 @@ import torch
 from skimage import color, data, transform
 
 from taskscope import fpm
-from taskscope.fpm.projection import ring_by_ring
 from taskscope.kernels.backend import use_backend
 
 SCOPE = fpm.Microscope(wavelength_um=0.63, na=0.1, pixel_um=2.76, leds=fpm.led_grid(15, pitch_mm=4, height_mm=90))
@@ -40,7 +39,7 @@ def test_equals_the_equations_in_numpy(shape):
     spectrum, history = np.zeros(fine, complex), np.zeros(3)
     spectrum[*bins] = np.fft.fft2(np.sqrt(frames[12]), norm="forward")
     for index in range(3):
-        for led in ring_by_ring(SMALL.leds).order:
+        for led in SMALL.leds.centre_outwards():
             row, column = SMALL.shifts(shape)[led].round().astype(int)
             window = bins[0] + row, bins[1] + column
             field = np.fft.ifft2(spectrum[window] * pupil, norm="forward")

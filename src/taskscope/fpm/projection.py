@@ -49,7 +49,7 @@ def project(
     count, _, height, width = frames.shape
     shape, fine_shape = (height, width), (height * upsample, width * upsample)
     exact = Windows(microscope.shifts(shape), microscope.na * microscope.bins_per_na(shape), shape)
-    rounded, schedule = replace(exact, shifts=exact.shifts.round()), ring_by_ring(microscope.leds)
+    rounded, schedule = replace(exact, shifts=exact.shifts.round()), schedule_of(microscope.leds)
     fields = frames.new_empty(count, *fine_shape, dtype=torch.complex64)
     history = frames.new_empty(count, iterations, dtype=torch.float32)
     at_once = entries_at_once(8 * math.prod(frames.shape[1:]) + 32 * math.prod(fine_shape), frames.device)
@@ -86,15 +86,8 @@ def _energy(amplitudes: torch.Tensor) -> torch.Tensor:
     return energy.clamp(min=torch.finfo(energy.dtype).tiny)
 
 
-def ring_by_ring(leds: Leds) -> Schedule:
-    """From the centre outwards, and around each ring, so that a window mostly finds the last one still in the cache."""
-    lit, brightness = leds.lit()
-    places = (leds.positions_mm @ [1j, 1])[lit]
-    innermost = np.take_along_axis(places, np.where(brightness > 0, abs(places), np.inf).argmin(1)[:, None], 1)[:, 0]
-    # Ring n of a square grid ends after about pi (n + 1/2)^2 LEDs.
-    rank = np.searchsorted(np.sort(abs(innermost).round(6)), abs(innermost).round(6))
-    rings = np.sqrt(rank / np.pi).round()
-    return Schedule(np.lexsort((np.angle(innermost), rings)), lit, brightness)
+def schedule_of(leds: Leds) -> Schedule:
+    return Schedule(leds.centre_outwards(), *leds.lit())
 
 
 def _fits_better(amplitudes: torch.Tensor, windows: Windows, other: Windows, schedule: Schedule) -> torch.Tensor:

@@ -19,7 +19,7 @@ from taskscope.core.noise import Noise
 from taskscope.core.step import Cost, ImageShape, Step, StepContext
 from taskscope.fpm.instrument import Capture, Microscope, overlap
 from taskscope.fpm.leds import led_grid
-from taskscope.fpm.projection import amplitudes_of, entries_at_once, recover_spectrum, ring_by_ring
+from taskscope.fpm.projection import amplitudes_of, entries_at_once, recover_spectrum, schedule_of
 from taskscope.fpm.pupil import ZERNIKE_NAMES
 from taskscope.fpm.simulation import Camera, ideal_frames
 from taskscope.fpm.step_auto import CalibratedSolver, calibration_target
@@ -46,7 +46,7 @@ class FpmStep(Step):
     na: float = Field(gt=0, lt=1)
     method: Literal["raw", "projection", "auto"] = "projection"
     iterations: int | None = Field(default=None, ge=1, le=10_000)
-    """Passes over the LEDs. By default "auto" decides; "projection" makes 10, or 20 below 60 % of overlap."""
+    """Passes over the LEDs. By default "auto" decides; "projection" makes 5, or 20 below 60 % of overlap."""
 
     wavelength_um: float = Field(default=0.63, gt=0)
     pixel_um: float = Field(default=0.345, gt=0)
@@ -129,8 +129,8 @@ class FpmStep(Step):
         if self.method == "auto":
             spectra = _calibrated_solver(self, shape).solve(frames, self.iterations)
         else:
-            iterations = self.iterations or (20 if self._overlap() < 0.6 else 10)
-            schedule = ring_by_ring(self._microscope().leds)
+            iterations = self.iterations or (20 if self._overlap() < 0.6 else 5)
+            schedule = schedule_of(self._microscope().leds)
             spectra, _ = recover_spectrum(amplitudes_of(frames, frames), windows, schedule, iterations)
         rows, columns = np.minimum(spectra.shape[1:], padded)
         return synthesise(resize_spectrum(spectra, (rows, columns)), shape[1:], padded).abs()
