@@ -13,6 +13,7 @@ from taskscope.kernels.backend import use_backend
 from taskscope.scattering import Measurement, Scanner, simulate
 from taskscope.scattering.green import Grid, kernel_by_offset
 from taskscope.scattering.operators import operators_for
+from taskscope.scattering.total_field import Accuracy, total_field
 
 
 def error(found, expected):
@@ -183,3 +184,20 @@ def test_scanners_pickle_and_measurements_check_their_shape(small_scanner):
     assert pickle.loads(pickle.dumps(small_scanner)) == small_scanner
     with pytest.raises(InputError, match=r"ends in \(12, 90\)"):
         Measurement(np.zeros((90, 12), complex), small_scanner)
+
+
+@pytest.mark.parametrize("shape", [(7, 10), (18, 5)])
+def test_the_triton_kernels_equal_pytorch(shape, triton_device):
+    scanner = ring(shape, transmitters=2)
+    (operators,) = operators_for(scanner, torch.complex64, triton_device)
+    contrast = torch.rand(2, *shape, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
+    contrast = (contrast * torch.tensor([0.2, 0])[:, None, None]).to(triton_device)
+    fields = {}
+    for backend in ("torch", "triton"):
+        with use_backend(backend):
+            rough, _ = total_field(operators.grid, contrast, operators.incident, Accuracy(1e-2, 20))
+            fields[backend], outcome = total_field(
+                operators.grid, contrast, operators.incident, Accuracy(1e-5, 20), rough
+            )
+            assert outcome.converged.all()
+    assert error(fields["triton"].cpu(), fields["torch"].cpu()) < 2e-5

@@ -1,4 +1,4 @@
-"""Measurements on disk: named arrays in HDF5 (or .npz, or MATLAB), and the Institut Fresnel's tables."""
+"""Measurements as named arrays (HDF5, .npz, MATLAB) or Institut Fresnel tables, and the pictures to simulate."""
 
 import math
 from difflib import get_close_matches
@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from taskscope.core.arrays import as_tensor
 from taskscope.core.errors import InputError
+from taskscope.core.resize import resize
 from taskscope.io.arrays import ARRAY_SUFFIXES, Arrays, open_arrays
 from taskscope.io.atomic import atomic_path
 from taskscope.io.guards import existing_file
+from taskscope.io.pictures import open_pictures
 from taskscope.scattering.fresnel import read_fresnel
 from taskscope.scattering.instrument import SPEED_OF_LIGHT_M_PER_S, Measurement, Scanner, default_pixels
 
@@ -77,6 +80,15 @@ def read_measurement(path: str | Path, *, size_m: float | None = None, pixels: i
         missing_pairs=np.argwhere(missing),
     )
     return Measurement(np.where(missing, 0, field), scanner, _number(arrays, "model_error", 0.0))
+
+
+def read_pictures(
+    source: str | Path, shape: tuple[int, int], *, key: str | None, limit: int
+) -> tuple[torch.Tensor, list[str]]:
+    """Pictures as (N, H, W) in 0..1, resized to the grid and with their colours averaged, and notes for the user."""
+    pictures = open_pictures(source, key=key, limit=limit)
+    grey = [resize(pictures.read([index])[0].mean(0), shape).clip(0, 1) for index in range(len(pictures))]
+    return torch.from_numpy(np.stack(grey)), pictures.notes
 
 
 def _check_names(arrays: Arrays) -> None:

@@ -28,7 +28,8 @@ class _Chamber(NamedTuple):
     """The antennas are horns. This allows for what the best fits of line sources leave unexplained."""
 
 
-# Belkebir and Saillard, Inverse Problems 17 (2001) 1565; Geffrin, Sabouroux and Eyraud, Inverse Problems 21 (2005) S117.
+# Belkebir and Saillard, Inverse Problems 17 (2001) 1565.
+# Geffrin, Sabouroux and Eyraud, Inverse Problems 21 (2005) S117.
 _CHAMBERS = _Chamber(72, 0.72, 0.76, 0.3), _Chamber(360, 1.67, 1.67, 0.2)
 _USUAL_VIEWS = 8, 18, 36
 _BLIND_DEG = 60
@@ -81,8 +82,8 @@ def _rows(path: str | Path) -> Reals:
     table = parse_table(text, str(path))
     if table.width != 7:
         raise InputError(
-            f"{path} has {table.width} columns, but an Institut Fresnel file has 7: transmitter, receiver, GHz, and the "
-            "real and imaginary total and incident field. Save other measurements as HDF5, .npz or .mat."
+            f"{path} has {table.width} columns, but an Institut Fresnel file has 7: transmitter, receiver, GHz, and "
+            "the real and imaginary total and incident field. Save other measurements as HDF5, .npz or .mat."
         )
     rows = table.matrix()
     numbers = rows[:, :2]

@@ -21,6 +21,7 @@ _HOP_RATIO = 1.3
 _NOISE_ALLOWANCE = 1.25
 # The least model error that is allowed for, and what is allowed where the noise can't be measured.
 _GRID_ERROR, _BLIND_ERROR = 0.05, 0.3
+_GAIN_SHARE = 0.02
 _SCANNED_PHASES_RAD = torch.arange(-4.0, 12.5, 0.75)
 
 
@@ -103,8 +104,12 @@ def nonlinear(problem: Problem, absorbing: bool | None, settings: Fitting) -> Fi
         if not len(failed):
             break
         retry = _hop(problem._replace(data=problem.data[failed]), retry_parts, settings, from_uniform=from_uniform)
-        # An imaginary part always lowers the misfit somewhat, so it has to explain the data to be believed.
-        won = retry.history[:, -1] < (best.history[:, -1] if retry_parts == parts else expected)[failed]
+        won = retry.history[:, -1] < best.history[failed, -1]
+        if retry_parts > parts:
+            # An imaginary part always lowers the misfit, and can mimic a wrong calibration. It is believed only if it
+            # explains the data, and absorbs rather than amplifies.
+            gain = retry.maps[:, 1].clamp(max=0).square().sum((1, 2))
+            won = (retry.history[:, -1] < expected[failed]) & (gain < _GAIN_SHARE * retry.maps.square().sum((1, 2, 3)))
         if won.any():
             best = best._replace(maps=_with_parts(best.maps, retry_parts), start=_with_parts(best.start, retry_parts))
             for old, new in zip(best, retry, strict=True):

@@ -24,6 +24,7 @@ _SMOOTHING = 0.5
 """Slopes under this fraction of the mean slope count quadratically."""
 _MAX_DISTRUST = 4.0
 _WALL = 1.0
+_FLOOR = 1.0
 _TINY = 1e-30
 
 
@@ -59,8 +60,9 @@ class Penalty:
 
     def tune(self, maps: torch.Tensor, misfit_value: torch.Tensor) -> None:
         slopes = _squared_slopes(maps)
-        flat = 1e-3 * _mean(maps.abs()) + 1e-12  # Keeps the weights finite for a constant map.
-        self._smoothing = _SMOOTHING * _mean(slopes.sqrt()) + flat
+        # Smoothing raises the weight, which smooths more. A floor under the slopes stops that from running away.
+        flat = _FLOOR * _mean(maps.abs()) / max(maps.shape[2:]) + 1e-12
+        self._smoothing = _SMOOTHING * (_mean(slopes.sqrt()) + flat)
         stiffness = self._stiffness(slopes)
         roughness = _total(stiffness * (slopes + flat**2))
         shape = _mean(stiffness) * self._basis.laplacian
@@ -68,9 +70,10 @@ class Penalty:
         for _ in range(6):
             variance = misfit_value / (self._count - freedom).clamp(min=0.1 * self._count)
             weight = variance * freedom / roughness
-            freedom = maps.shape[1] * self._freedom(weight * shape)
+            # With few views, cosines share their data, so the count can never reach that of the data.
+            freedom = self._count * -torch.expm1(-maps.shape[1] * self._freedom(weight * shape) / self._count)
         # What exceeds the white noise is correlated, so it misleads more than its variance says.
-        distrust = (variance / self._white_variance.clamp(min=_TINY)).sqrt().clamp(1, _MAX_DISTRUST)
+        distrust = (misfit_value / self._count / self._white_variance.clamp(min=_TINY)).sqrt().clamp(1, _MAX_DISTRUST)
         self._weight = self._strength * distrust * weight
         share = _mean((maps < 0).float())
         negative_freedom = share * self._freedom(weight * shape + self._wall * share)

@@ -55,7 +55,8 @@ class Reconstruction:
         """Reasons to distrust the maps, each with what to do."""
         explained, misfit, noise = (as_tensor(x).flatten() for x in (self.explained, self.misfit, self.noise))
         found = []
-        if not explained.all():
+        # A backprojection doesn't claim to fit.
+        if not explained.all() and self.method != "backprojection":
             worst = int(misfit.where(~explained, 0).argmax())
             which = f" of {int((~explained).sum()):,} of {len(explained):,} samples" if len(explained) > 1 else ""
             level = f"the noise is {noise[worst]:.0%}" if noise[worst] >= 0 else "few receivers hide the noise level"
@@ -111,9 +112,8 @@ def reconstruct(
             figures.append((misfit, problem.noise(), misfit <= problem.expected_misfit()))
             advance(len(problem.data))
     result = _gather(measurement, solver.method, fits, figures)
-    if method != "backprojection":
-        for complaint in result.complaints():
-            warnings.warn(complaint, PoorFitWarning, stacklevel=2)
+    for complaint in result.complaints():
+        warnings.warn(complaint, PoorFitWarning, stacklevel=2)
     return result
 
 

@@ -83,9 +83,11 @@ class _Scatter(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         contrast, fields = context.saved_tensors
-        sources = context.operators.emit(gradient.conj())
+        # Fields are small numbers, so the gradient of a loss on them could underflow when the solver squares it.
+        peak = gradient.abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(gradient.dtype).tiny)
+        sources = context.operators.emit(gradient.conj() / peak)
         adjoint = _converged_field(context.operators, contrast, sources, context.accuracy)
-        return adjoint.mul_(fields).sum(1).conj_physical(), None, None
+        return adjoint.mul_(fields).sum(1).conj_physical() * peak, None, None
 
 
 def _converged_field(
@@ -93,12 +95,13 @@ def _converged_field(
 ) -> torch.Tensor:
     fields, outcome = total_field(operators.grid, contrast.detach(), sources, accuracy)
     if not outcome.converged.all():
+        waves = max(operators.grid.shape) / operators.scanner.pixels_per_wavelength
         raise ConvergenceError(
             f"The field did not converge for {int((~outcome.converged).sum()):,} of {outcome.converged.numel():,} "
             f"views: the residual is {outcome.residual_norm.nan_to_num(math.inf, math.inf).max():.2g} after "
             f"{int(outcome.iterations.max()):,} iterations, against a tolerance of {accuracy.tolerance:g}. A contrast "
-            f"of {contrast.abs().max():.3g} over {max(operators.grid.shape) / operators.scanner.pixels_per_wavelength:.3g}"
-            " wavelengths scatters too strongly for that. Raise max_iterations or tolerance, or lower the contrast."
+            f"of {contrast.abs().max():.3g} over {waves:.3g} wavelengths scatters too strongly for that. "
+            "Raise max_iterations or tolerance, or lower the contrast."
         )
     return fields
 

@@ -30,11 +30,11 @@ _TOLERANCE = 1e-4
 
 
 class ScatteringStep(Step):
-    """Each channel, times `contrast`, is an object in a ring of antennas. Its reconstruction over `contrast` comes back.
+    """Each channel, times `contrast`, is an object in a ring of antennas. The reconstruction is divided by it again.
 
-    The ring is the paper's, scaled with the picture's longer side: 360 receivers for 128
-    pixels, and 40 transmitters from there on. The contrast is 0.1, or on a larger picture as much as delays the wave alike. `weights` bring their own
-    scanner, contrast and grid.
+    The ring is the paper's, scaled with the picture's longer side: 360 receivers for each 128 pixels, and 40
+    transmitters from that size on. The contrast is 0.1, or on a larger picture as much as delays the wave alike.
+    `weights` bring their own scanner and contrast.
     """
 
     kind: ClassVar[str] = "scattering"

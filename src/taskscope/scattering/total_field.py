@@ -18,6 +18,8 @@ from taskscope.scattering.green import Grid, circular_spectrum
 # The solver's vectors, and the padded copies that the FFTs make.
 _MAPS_PER_SYSTEM = 24
 _CPU_BYTES = 32 << 20
+# The work of its matrix products grows with the cube of the side, so FFTs overtake it.
+_LONGEST_TRITON_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,10 @@ def _equation(grid: Grid, contrast: torch.Tensor) -> Equation:
         from taskscope.scattering.total_field_numba import NumbaEquation
 
         return NumbaEquation(grid, contrast)
+    if backend == "triton" and max(grid.shape) <= _LONGEST_TRITON_SIDE:
+        from taskscope.scattering.total_field_triton import TritonEquation
+
+        return TritonEquation(grid, contrast)
     return TorchEquation(grid, contrast)
 
 

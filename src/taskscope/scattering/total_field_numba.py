@@ -214,7 +214,8 @@ def _dot(left: Floats, right: Floats) -> complex:
         first, second = _get(left, at), _get(right, at)
         real += first[0] * second[0] + first[1] * second[1]
         imaginary += first[0] * second[1] - first[1] * second[0]
-    return complex(float(total(real)), float(total(imaginary)))
+    # In double precision from here on, as the ratios square these sums.
+    return complex(np.float64(total(real)), np.float64(total(imaginary)))
 
 
 @routine

@@ -27,6 +27,7 @@ from taskscope.scattering.inversion import problems
 from taskscope.scattering.simulation import simulate
 
 _AS_TUPLE = BeforeValidator(lambda value: tuple(value) if np.ndim(value) else (value,))
+_Snr = Annotated[float | None, BeforeValidator(lambda value: None if value == math.inf else value)]
 _DEFAULTS: dict[Kind, dict[str, Any]] = {
     "scadec": {"width": 64, "dropout": 0.25, "batch_size": 24, "learning_rate": 1e-3},
     "hybrid": {"width": 24, "dropout": 0.0, "batch_size": 16, "learning_rate": 2e-3},
@@ -44,7 +45,7 @@ class Recipe(Settings):
 
     kind: Kind = "hybrid"
     contrast: Annotated[tuple[Annotated[float, Field(gt=0)], ...], _AS_TUPLE, Field(min_length=1)] = (0.1,)
-    snr_db: Annotated[tuple[float | None, ...], _AS_TUPLE, Field(min_length=1)] = (20.0,)
+    snr_db: Annotated[tuple[_Snr, ...], _AS_TUPLE, Field(min_length=1)] = (20.0,)
     samples: int = Field(1536, gt=0)
     """After one of each picture, they are mirrored, shifted, turned and zoomed a little, and their gamma changed."""
     steps: int = Field(2500, gt=0)
@@ -108,10 +109,8 @@ def training_set(
     pictures: torch.Tensor, scanners: Sequence[Scanner], recipe: Recipe, folder: Path | None = None
 ) -> TrainingSet:
     """Simulate `recipe.samples` samples from pictures on the scanners' grid, keeping them in `folder` as they come."""
-    if recipe.samples * pictures[0].numel() > _MAX_EXAMPLE_PIXELS:
-        raise InputError(
-            f"samples is {recipe.samples:,}, but at most {_MAX_EXAMPLE_PIXELS // pictures[0].numel():,} fit on this grid."
-        )
+    if recipe.samples > (most := _MAX_EXAMPLE_PIXELS // pictures[0].numel()):
+        raise InputError(f"samples is {recipe.samples:,}, but at most {most:,} fit in memory on this grid. Lower it.")
     examples, size = pictures.new_empty(recipe.samples, 3, *pictures.shape[1:]), _SHARD_SAMPLES[pictures.device.type]
     with progress("Simulating the training set", recipe.samples) as advance:
         for start in range(0, recipe.samples, size):
