@@ -234,7 +234,9 @@ def test_an_empty_class_and_a_missing_folder(folder):
     with pytest.raises(InputError, match=r"no file or folder .*sett\. Did you mean .*set\?"):
         open_labelled(folder.with_name("sett"))
     with pytest.raises(InputError, match="not two classes"):
-        open_labelled(folder / "train")
+        open_labelled(folder / unicodedata.normalize("NFD", "éléphant"))
+    with pytest.raises(InputError, match="path is empty"):
+        open_labelled("")
 
 
 def test_two_labels_and_a_class_of_one(folder):

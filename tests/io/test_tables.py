@@ -77,6 +77,8 @@ def test_titles_are_counted(saved):
         [1.5]
     ]
     assert "Passed over 2 lines" in notes[0]
+    assert read_numbers(saved("value\n\n1.5\n\n2.5\n\n"), notes=notes).tolist() == [[1.5], [2.5]]
+    assert "Passed over 1 empty line" in notes[1]
 
 
 @pytest.mark.parametrize(("width", "delimiter", "mark"), [(1, ",", ","), (2, ",", "."), (2, ";", ","), (3, " ", ".")])
@@ -101,6 +103,7 @@ def test_long_files(saved, width, delimiter, mark):
         ("a,b\n,0.5\n1.5,2.5\n", "line 2, column 1 .* is empty"),
         ("lost,0.5\n1.5,2.5\n", "line 1, column 1: 'lost'"),
         ("1.5,2.5\n3.5\n", "line 2, column 2: the cell is empty"),
+        ('1.5\n""\n2.5\n', "line 2, column 1: the cell is empty"),
         ("1.5\ninf\n", "not finite"),
         ("1,234\t2,345\n", "ambiguous: it could be 1234 or 1.234"),
         ("812,345\n790,351\n", "one number with a decimal comma, or two"),

@@ -201,7 +201,7 @@ class _Hdf5Array(StoredArray):
             # MATLAB's first axis is HDF5's last.
             parts = list(index) if isinstance(index, tuple) else [index]
             index = tuple(reversed(parts if any(part is ... for part in parts) else [*parts, ...]))
-        with h5py.File(self.path, "r", locking=False) as file:
+        with h5py.File(self.path, "r") as file:
             values = np.asarray(file[self.key][index])
         if self._is_pair:
             values = values["real"] + 1j * values["imag"]
@@ -221,7 +221,7 @@ def _hdf5_arrays(path: Path, is_matlab: bool) -> list[StoredArray]:
         if h5py.check_ref_dtype(item.dtype) is None:
             arrays.append(_Hdf5Array(path, key, item, is_matlab))
 
-    with h5py.File(path, "r", locking=False) as file:
+    with h5py.File(path, "r") as file:
         file.visititems(collect)
     return arrays
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -31,9 +32,13 @@ _BUILTIN = {"builtin:fashion-mnist": Path(__file__).parent / "bundled" / "fashio
 
 def existing(path: AnyPath) -> Path:
     """`path`, once it is known to exist."""
+    if not os.fspath(path).strip():
+        raise InputError("The path is empty. Name a file or a folder.")
     found = Path(path).expanduser()
-    if found.exists():
-        return found
+    # An accent can be stored with its letter or apart from it, and both look the same.
+    for spelling in (found, *(Path(unicodedata.normalize(form, str(found))) for form in ("NFC", "NFD"))):
+        if spelling.exists():
+            return spelling
     nearest = get_close_matches(found.name, [other.name for other in found.parent.glob("*")], n=1, cutoff=0.75)
     remedy = f"Did you mean {found.parent / nearest[0]}?" if nearest else "Check the path."
     raise InputError(f"There is no file or folder {found.absolute()}. {remedy}")

@@ -145,12 +145,14 @@ def read_table(path: AnyPath, *, expect: Iterable[str] = ()) -> Table:
 def read_numbers(path: AnyPath, *, column: str | None = None, notes: list[str] | None = None) -> NDArray[np.float64]:
     """(rows, columns) of a file of numbers, which may be one row or one column; or (rows, 1) of its named `column`.
 
-    Titles and a header are passed over, and a sentence on any titles is added to `notes`.
+    Titles and a header are passed over, as are empty lines; sentences that count them are added to `notes`.
     """
     text, name = read_text(path), str(path)
     table, rest = _head_and_plain_rest(text, name) or (_parse_number_table(text, name), None)
     if notes is not None:
         notes += table.notes
+        if table.width == 1 and (gaps := text.rstrip().split("\n", table.lines[0] - 1)[-1].count("\n\n")):
+            notes.append(f"Passed over {counted(gaps, 'empty line')} among the values in {name}.")
     columns = range(table.width) if column is None else [table.column(column)]
     return table.matrix(columns) if rest is None else np.concatenate([table.matrix(columns), rest[:, columns]])
 
@@ -177,6 +179,10 @@ def _head_and_plain_rest(text: str, name: str) -> tuple[Table, NDArray[np.float6
 
 def _parse_number_table(text: str, name: str) -> Table:
     """Like `parse_table`, where a single column is allowed too: a comma may then be a decimal mark."""
+    # This is how pandas writes a missing value. Passing over it would shift every value after it.
+    if gap := re.search('^""$', text, re.MULTILINE):
+        line = text.count("\n", 0, gap.start()) + 1
+        raise InputError(f"{name}, line {line}, column 1: the cell is empty. Fill in the value.")
     table = parse_table(text, name)
     if table.delimiter != "," or table.width != 2 or table.header:
         return _without_split_decimals(table)
