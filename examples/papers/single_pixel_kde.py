@@ -21,7 +21,7 @@ from taskscope.core.resize import resize
 from taskscope.io.images import read_picture
 from taskscope.io.preview import Picture, write_preview
 
-SOLVERS = ("zero-fill", "l1", "tv", "linear")
+SOLVERS = ("zero-fill", "l1", "tv", "linear", "hybrid")
 SAMPLERS = ("random", "scrambled", "kde", "cake-cutting", "kde-top", "zigzag", "greedy")
 
 
@@ -87,7 +87,7 @@ def on_chart(chart: np.ndarray, prior: singlepixel.Prior, draws: int, out: Path)
 
 
 def on_tiles(tiles: np.ndarray, prior: singlepixel.Prior, draws: int) -> None:
-    print(f"\n| tiles at 20 %, dB | {' | '.join(SOLVERS)} |\n|---|---|---|---|---|")
+    print(f"\n| tiles at 20 %, dB | {' | '.join(SOLVERS)} |\n|---|{'---|' * len(SOLVERS)}")
     for order in SAMPLERS:
         seeds = range(draws if order in ("random", "scrambled", "kde") else 1)
         chosen = [singlepixel.patterns(tiles.shape[1:], order, 0.2, prior=prior, seed=seed) for seed in seeds]

@@ -117,7 +117,7 @@ def test_the_best_sampler_on_histology(real_data, psnr):
     grey = data["tiles"] @ np.float32([0.299, 0.587, 0.114]) / 255
     prior, test = singlepixel.fit_prior(grey[~data["is_val"]]), grey[data["is_val"]]
     readings = singlepixel.simulate(test, singlepixel.patterns(64, "greedy", 0.2, prior=prior))
-    assert psnr(singlepixel.reconstruct(readings, "linear", prior=prior).image, test) >= 28.4
+    assert psnr(singlepixel.reconstruct(readings, "hybrid", prior=prior).image, test) >= 28.4
 
 
 def test_the_papers_example_runs(tmp_path, monkeypatch, capsys):

@@ -9,7 +9,7 @@ from taskscope.core.errors import InputError
 from taskscope.kernels.backend import use_backend
 from taskscope.singlepixel import Readings, linear, patterns, reconstruct, simulate, tv
 
-SOLVERS = ["zero-fill", "l1", "tv", "linear"]
+SOLVERS = ["zero-fill", "l1", "tv", "linear", "hybrid"]
 
 
 def signs(shown):
@@ -47,17 +47,33 @@ def test_zero_fill_is_the_pseudo_inverse(scenes):
 
 
 @pytest.mark.parametrize("order", ["zigzag", "scrambled"])
-@pytest.mark.parametrize("count", [1, 8], ids=["iteration", "matrices"])
+@pytest.mark.parametrize("count", [1, 90], ids=["iteration", "matrices"])
 def test_linear_is_the_gaussian_posterior_mean(order, count, scenes):
-    images, shown = scenes(count, 14, 20).astype(float), patterns((14, 20), order, 0.3)
+    images, shown = scenes(count, 28, 40).astype(float), patterns((28, 40), order, 0.3)
     assert linear.prefers_matrices(shown, count) == (count > 1)
-    prior = singlepixel.fit_prior(scenes(10, 14, 20, seed=1))
-    rows, columns = np.indices((14, 20)).reshape(2, -1)
-    covariance = prior.covariance.numpy()[rows[:, None] - rows + 13, columns[:, None] - columns + 19]
+    prior = singlepixel.fit_prior(scenes(10, 28, 40, seed=1))
+    rows, columns = np.indices((28, 40)).reshape(2, -1)
+    covariance = prior.covariance.numpy()[rows[:, None] - rows + 27, columns[:, None] - columns + 39]
     matrix, mean = signs(shown), images[0].mean()
     weights = np.linalg.solve(matrix @ covariance @ matrix.T, matrix @ (images[0].ravel() - mean))
     result = reconstruct(simulate(images, shown), "linear", prior=prior)
     np.testing.assert_allclose(result.image[0].ravel(), mean + covariance @ matrix.T @ weights, atol=2e-3)
+
+
+@pytest.mark.parametrize("photons", [None, 1e10, 1e7])
+@pytest.mark.parametrize("shape", [(64, 64), (61, 47)])
+def test_linear_needs_few_steps_on_a_staircase(shape, photons, scenes):
+    result = reconstruct(simulate(scenes(1, *shape)[0], patterns(shape, ratio=0.4), photons=photons), "linear")
+    assert result.converged
+    assert len(result.history) < 20
+
+
+def test_hybrid_keeps_the_readings_and_beats_linear(scenes, psnr):
+    images, shown = scenes(4, 40), patterns(40, ratio=0.25)
+    readings = simulate(images, shown)
+    hybrid = reconstruct(readings, "hybrid").image
+    np.testing.assert_allclose(simulate(hybrid, shown).values, readings.values, atol=0.02)
+    assert psnr(hybrid, images) > psnr(reconstruct(readings, "linear").image, images) + 0.3
 
 
 def test_a_fitted_prior_finds_the_correlation():
@@ -135,7 +151,7 @@ def test_a_large_batch_is_solved_in_parts(scenes):
     np.testing.assert_allclose(reconstruct(readings, "tv", max_iterations=8).image[2], last, atol=1e-5)
 
 
-@pytest.mark.parametrize("method", ["l1", "tv", "linear"])
+@pytest.mark.parametrize("method", SOLVERS[1:])
 def test_regularisation_follows_the_noise(method, scenes, psnr):
     images = scenes(8, 32)
     readings = simulate(images, patterns(32), photons=3e7)

@@ -151,7 +151,7 @@ def reconstruct(
     ratio: Annotated[
         float | None, typer.Option(help="Use only the run's start: patterns per pixel, in (0, 1].")
     ] = None,
-    method: Annotated[str, typer.Option(help="linear (what auto takes), tv, l1 or zero-fill.")] = "auto",
+    method: Annotated[str, typer.Option(help="hybrid (what auto takes), linear, tv, l1 or zero-fill.")] = "auto",
     prior_file: PriorFile = None,
     layout: Annotated[str, typer.Option(help="auto, pairs, differences, or lit (no complements).")] = "auto",
     key: Key = None,

@@ -20,6 +20,7 @@ _DROPOUT = 0.25  # a sum this far from its neighbours' is lost; one dark reading
 _LAMP_OFF = 0.15  # so is one under this share of the brightest stretch
 _GAIN_ERROR = 0.002
 _MIN_BLOCK = 16
+_STRETCHES = 8
 _CURVATURE_TO_NOISE = 1 / math.sqrt(6)
 _MEDIAN_TO_DEVIATION = 1.4826
 
@@ -48,7 +49,7 @@ def subtract_pairs(readings: torch.Tensor, *, drift: bool, dropouts: bool) -> Di
         steady = (readings[row] - dark) / torch.from_numpy(gains).to(readings)
         values[row] = steady[0::2] - steady[1::2]
         good_sums = (steady[0::2] + steady[1::2]).detach()[kept]
-        noise[row], change[row] = _noise(good_sums, values[row, kept]), gains[-1] - 1
+        noise[row], change[row] = _quietest_noise(good_sums, values[row, kept]), gains[-1] - 1
         if not kept[0]:
             # Every other pair also measures all the light.
             values[row, 0], kept[0] = good_sums[:_MIN_BLOCK].mean(), True
@@ -71,6 +72,12 @@ def _noise(sums: torch.Tensor, differences: torch.Tensor) -> torch.Tensor:
     # Sums also ripple with the pattern shown, but the noise can't exceed the last differences, give or take chance.
     ceiling = _root_mean_square(differences.detach()[..., count * 3 // 4 :]) * (1 + 4 / math.sqrt(count))
     return torch.minimum(noise, ceiling)
+
+
+def _quietest_noise(sums: torch.Tensor, differences: torch.Tensor) -> torch.Tensor:
+    """On an unsteady bench, whatever else moves the sums only adds to the estimate: take the quietest stretch."""
+    stretches = sums.tensor_split(min(_STRETCHES, max(1, len(sums) // (2 * _MIN_PAIRS))))
+    return torch.stack([_noise(sums, differences), *map(_robust_noise, stretches)]).min()
 
 
 def _robust_noise(sums: torch.Tensor) -> torch.Tensor:

@@ -45,22 +45,31 @@ class Covariance:
 
     @cached_property
     def variances(self) -> torch.Tensor:
-        """The diagonal of A S A': the covariance summed against each pattern's autocorrelation, which is separable."""
+        """The diagonal of A S A'."""
         (height, width), (rows, columns) = self.patterns.shape, self.patterns.grid
-        table = _autocorrelations(height, self._reach[0]) @ self._lags @ _autocorrelations(width, self._reach[1]).T
+        table = self.variance_table(
+            [torch.from_numpy(sylvester_rows(np.arange(side), side)) for side in (height, width)]
+        )
         places = self.patterns.places
         variances = table[places // columns, places % columns] / (rows * columns)
         if self.patterns.scramble is not None:
             variances[1:] = height * width / (rows * columns)  # scrambled neighbours are unrelated
         return variances.to(self._spectrum)
 
+    def variance_table(self, functions: list[torch.Tensor]) -> torch.Tensor:
+        """The variance under each product of a function of the rows and one of the columns.
 
-def _autocorrelations(side: int, reach: int) -> torch.Tensor:
-    """(side, 2 reach + 1), for each row of the leading block of Sylvester's matrix."""
-    rows = torch.from_numpy(sylvester_rows(np.arange(side), side)).float()
-    length = _fast_length(side + reach)
-    sums: torch.Tensor = torch.fft.irfft(torch.fft.rfft(rows, length).abs().square(), length)
-    return sums[:, torch.arange(-reach, reach + 1)].round().double()
+        It is the covariance summed against the product's autocorrelation, which is separable.
+        """
+        down, across = map(_autocorrelations, functions, self._reach)
+        return down @ self._lags @ across.T
+
+
+def _autocorrelations(functions: torch.Tensor, reach: int) -> torch.Tensor:
+    """(count, length) to (count, 2 reach + 1)."""
+    length = _fast_length(functions.shape[1] + reach)
+    sums: torch.Tensor = torch.fft.irfft(torch.fft.rfft(functions.double(), length).abs().square(), length)
+    return sums[:, torch.arange(-reach, reach + 1)]
 
 
 def _fast_length(length: int) -> int:

@@ -74,6 +74,11 @@ def walsh_rows(side: int) -> NDArray[np.int64]:
     return sum(((gray >> bit & 1) << bits - 1 - bit for bit in range(bits)), np.zeros_like(gray))
 
 
+def usable_sequencies(side: int) -> NDArray[np.int64]:
+    """The Walsh functions of the padded side that stay independent when they are cut off at `side`, in rising order."""
+    return np.flatnonzero(walsh_rows(grid_shape(side, side)[0]) < side)
+
+
 def grid_shape(height: int, width: int) -> tuple[int, int]:
     """Each side rounded up to a power of two."""
     return 1 << (height - 1).bit_length(), 1 << (width - 1).bit_length()

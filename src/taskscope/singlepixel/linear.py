@@ -1,30 +1,45 @@
 """Linear estimates: x = S A' (A S A' + noise I)^-1 y for a prior's covariance S, and zero-fill, where S = I."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
 from taskscope.core.cg import Solution, conjugate_gradient
+from taskscope.core.tv import gradient, smoothed_tv
 from taskscope.singlepixel.covariance import Covariance
 from taskscope.singlepixel.instrument import Patterns
 from taskscope.singlepixel.prior import Prior
+from taskscope.singlepixel.staircase import Staircase, is_staircase
+
+Estimator = Callable[[torch.Tensor, float], Solution]
+"""From (N, count) values and a tolerance to images, for the noise levels that it was made for."""
 
 _TOLERANCE = 1e-4
 _EXACT_TOLERANCE = 1e-6
+_NEIGHBOUR_CORRELATION = 0.88  # for the preconditioner; it sets the speed, not the result
+_NO_NOISE = 2.0**-16
 _SCORING_STEPS = 3
+_EDGE_LEVEL = 0.3  # of the rms step between neighbours: larger steps are edges
+_SMOOTHING_STEPS = 7
+_SMOOTHING_STEP = 0.22  # times the edge level; 0.25 is the limit of stability
+_CHANGE_IS_SMALLER = 10  # than the image, so it needs fewer digits
 _MAX_DIRECT_PIXELS = 64 * 64
 _MAX_DIRECT_PATTERNS = 2048
-_PATTERNS_PER_IMAGE = 32  # building the matrices takes as long as iterating on one image for this many patterns
+_ALWAYS_DIRECT_PIXELS = 32 * 32
+_PATTERNS_PER_IMAGE = 4  # building the matrices takes as long as iterating on one image for this many patterns
 
 
 def zero_fill(data: torch.Tensor, patterns: Patterns, tolerance: float | None, max_iterations: int) -> Solution:
     """The image of least energy that gives `data` (N, count)."""
     if not patterns.padded:
         return _exact(patterns.back_project(data))
+    stairs = _staircase(patterns, 0.0, 0.0, data.dtype, data.device)
     solution = conjugate_gradient(
         lambda weights: patterns.measure(patterns.back_project(weights)),
         data,
+        preconditioner=stairs and partial(stairs.precondition, variances=1.0),
         tolerance=tolerance or _EXACT_TOLERANCE,
         max_iterations=max_iterations,
     )
@@ -33,39 +48,64 @@ def zero_fill(data: torch.Tensor, patterns: Patterns, tolerance: float | None, m
 
 def prefers_matrices(patterns: Patterns, images: int) -> bool:
     """Whether to factorise A S A' once, instead of iterating on each of the images."""
-    return patterns.pixels <= _MAX_DIRECT_PIXELS and len(patterns) <= min(
-        _MAX_DIRECT_PATTERNS, _PATTERNS_PER_IMAGE * images
-    )
+    pays = len(patterns) <= min(_MAX_DIRECT_PATTERNS, _PATTERNS_PER_IMAGE * images)
+    return patterns.pixels <= (_MAX_DIRECT_PIXELS if pays else _ALWAYS_DIRECT_PIXELS)
 
 
-def solve_by_matrices(data: torch.Tensor, noise: torch.Tensor, patterns: Patterns, prior: Prior) -> Solution:
+def by_matrices(data: torch.Tensor, noise: torch.Tensor, patterns: Patterns, prior: Prior) -> Estimator:
     """In the eigenvectors of A S A', each image's own noise level is a diagonal."""
     variances, eigenvalues, vectors, responses = (part.to(data) for part in _factorise(prior, patterns, data.device))
-    weights = (data @ vectors) / (eigenvalues + _relative_noise(data, noise, variances))
-    return _exact((weights @ responses).unflatten(1, patterns.shape))
+    gains = 1 / (eigenvalues + _relative_noise(data, noise, variances))
+    return lambda values, _: _exact(((values @ vectors * gains) @ responses).unflatten(1, patterns.shape))
 
 
-def solve_by_iteration(
-    data: torch.Tensor,
-    noise: torch.Tensor,
-    patterns: Patterns,
-    prior: Prior,
-    tolerance: float | None,
-    max_iterations: int,
-) -> Solution:
+def by_iteration(
+    data: torch.Tensor, noise: torch.Tensor, patterns: Patterns, prior: Prior, max_iterations: int
+) -> Estimator:
     """Conjugate gradients, on the system scaled to a unit diagonal so that weak patterns count as much as strong."""
     covariance = _covariance(prior, patterns, data.dtype, data.device)
     ridge = _relative_noise(data, noise, covariance.variances)
     scale = (covariance.variances + ridge).rsqrt()
 
+    preconditioner = None
+    # To a power of two, so that runs with similar noise share the preconditioner.
+    level = float(ridge.median().log2().round().exp2().clamp(min=_NO_NOISE))
+    if stairs := _staircase(patterns, _NEIGHBOUR_CORRELATION, level, data.dtype, data.device):
+        variances = stairs.select(covariance.variance_table(stairs.functions)) + ridge * stairs.noise_gains()
+
+        def preconditioner(residual: torch.Tensor) -> torch.Tensor:
+            return stairs.precondition(residual / scale, variances) / scale
+
     def system(scaled: torch.Tensor) -> torch.Tensor:
         weights = scale * scaled
         return scale * torch.addcmul(patterns.measure(covariance.with_pixels(weights)), ridge, weights)
 
-    solution = conjugate_gradient(
-        system, scale * data, tolerance=tolerance or _TOLERANCE, max_iterations=max_iterations
-    )
-    return replace(solution, values=covariance.with_pixels(scale * solution.values))
+    def estimate(values: torch.Tensor, tolerance: float) -> Solution:
+        solution = conjugate_gradient(
+            system, scale * values, preconditioner=preconditioner, tolerance=tolerance, max_iterations=max_iterations
+        )
+        return replace(solution, values=covariance.with_pixels(scale * solution.values))
+
+    return estimate
+
+
+def solve_linear(data: torch.Tensor, estimate: Estimator, tolerance: float | None) -> Solution:
+    return estimate(data, tolerance or _TOLERANCE)
+
+
+def solve_hybrid(data: torch.Tensor, estimate: Estimator, patterns: Patterns, tolerance: float | None) -> Solution:
+    """The linear estimate, smoothed along its edges by a few steps down its TV.
+
+    Only the part of that change is kept which the readings say nothing about.
+    """
+    first = solve_linear(data, estimate, tolerance)
+    images = first.values
+    roughness = gradient(images.detach()).square().sum(0).mean((1, 2), keepdim=True).sqrt()
+    smoothing = (_EDGE_LEVEL * roughness).clamp(min=1e-6)
+    for _ in range(_SMOOTHING_STEPS):
+        images = torch.addcmul(images, smoothing, smoothed_tv(images, smoothing)[1], value=-_SMOOTHING_STEP)
+    seen = estimate(patterns.measure(images - first.values), (tolerance or _TOLERANCE) * _CHANGE_IS_SMALLER)
+    return Solution(images - seen.values, first.history, first.converged & seen.converged)
 
 
 def _relative_noise(data: torch.Tensor, noise: torch.Tensor, variances: torch.Tensor) -> torch.Tensor:
@@ -91,6 +131,18 @@ def _relative_noise(data: torch.Tensor, noise: torch.Tensor, variances: torch.Te
 def _covariance(prior: Prior, patterns: Patterns, dtype: torch.dtype, device: torch.device) -> Covariance:
     with torch.inference_mode(False):
         return Covariance(prior, patterns, torch.empty(0, dtype=dtype, device=device))
+
+
+@lru_cache(2)
+def _staircase(
+    patterns: Patterns, correlation: float, noise: float, dtype: torch.dtype, device: torch.device
+) -> Staircase | None:
+    with torch.inference_mode(False):
+        return (
+            Staircase(patterns, correlation, noise, torch.empty(0, dtype=dtype, device=device))
+            if is_staircase(patterns)
+            else None
+        )
 
 
 @lru_cache(2)

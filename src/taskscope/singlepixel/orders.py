@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from taskscope.core.errors import InputError, unknown_name
 from taskscope.core.noise import Noise
 from taskscope.singlepixel.greedy import greedy_ranks
-from taskscope.singlepixel.hadamard import grid_shape, sylvester_rows, walsh_rows
+from taskscope.singlepixel.hadamard import grid_shape, sylvester_rows, usable_sequencies, walsh_rows
 from taskscope.singlepixel.instrument import Patterns, image_shape, pattern_count
 from taskscope.singlepixel.prior import Prior
 
@@ -44,7 +44,7 @@ def patterns(
     if order not in ORDERS:
         raise unknown_name("order", order, ORDERS)
     generator = Noise(seed, step="patterns").generator(0)
-    u, v = (np.flatnonzero(walsh_rows(side) < used) for side, used in zip(grid, shape, strict=True))
+    u, v = map(usable_sequencies, shape)
     if order in LEARNED_ORDERS:
         keys = _learned_keys(order, prior, grid, generator)[np.ix_(u, v)]
     elif order in RANDOM_ORDERS:

@@ -20,7 +20,7 @@ from taskscope.singlepixel.l1 import solve_l1
 from taskscope.singlepixel.prior import Prior, generic_prior
 from taskscope.singlepixel.tv import solve_tv
 
-Method = Literal["auto", "zero-fill", "l1", "tv", "linear"]
+Method = Literal["auto", "zero-fill", "l1", "tv", "linear", "hybrid"]
 METHODS: tuple[str, ...] = get_args(Method)
 
 _BYTES_PER_PIXEL = 160
@@ -69,7 +69,8 @@ def reconstruct(
 ) -> Reconstruction[ArrayT]:
     """The images behind `readings`. Each entry of the leading axes (a sample, a colour, a band) is solved alone.
 
-    `method` is "zero-fill", "l1", "tv" or "linear". "auto" is "linear", with a generic prior if none is given.
+    `method` is "zero-fill", "l1", "tv", "linear" or "hybrid", which "auto" takes. The last two use `prior`, or a
+    generic one.
     Regularisation follows `noise`, the standard deviation of one difference. By default the pairs reveal it, and
     readings without pairs count as exact.
     """
@@ -88,7 +89,7 @@ def reconstruct(
         found = Differences(rows, torch.zeros_like(unit), torch.zeros_like(unit), {})
     deviation = found.noise if noise is None else noise / unit
 
-    solver = _Solver("linear" if method == "auto" else method, prior, tolerance, max_iterations, len(rows))
+    solver = _Solver("hybrid" if method == "auto" else method, prior, tolerance, max_iterations, len(rows))
     shown = readings.patterns if readings.count == len(readings.patterns) else readings.patterns[: readings.count]
     solution = _solve_all(found, deviation, shown, solver)
     dropouts = np.zeros(len(rows), np.int64)
@@ -183,5 +184,9 @@ def _run(data: torch.Tensor, noise: torch.Tensor, patterns: Patterns, solver: _S
         return solve_l1(data, noise, patterns, *limits)
     prior = solver.prior or generic_prior()
     if linear.prefers_matrices(patterns, solver.images):
-        return linear.solve_by_matrices(data, noise, patterns, prior)
-    return linear.solve_by_iteration(data, noise, patterns, prior, *limits)
+        estimate = linear.by_matrices(data, noise, patterns, prior)
+    else:
+        estimate = linear.by_iteration(data, noise, patterns, prior, solver.max_iterations)
+    if solver.method == "linear":
+        return linear.solve_linear(data, estimate, solver.tolerance)
+    return linear.solve_hybrid(data, estimate, patterns, solver.tolerance)

@@ -46,7 +46,7 @@ class SinglePixelStep(Step):
         return Cost(count, 2 * count * shape.channels, self.photons)
 
     def fit_size(self) -> int:
-        return _FIT_IMAGES if self.order in LEARNED_ORDERS or self.method in ("auto", "linear") else 0
+        return _FIT_IMAGES if self.order in LEARNED_ORDERS or self.method in ("auto", "linear", "hybrid") else 0
 
     def fit(self, images: torch.Tensor, seed: int) -> dict[str, torch.Tensor]:
         return fit_prior(images).tensors()

@@ -18,6 +18,7 @@ from taskscope.singlepixel.instrument import Patterns
 from taskscope.singlepixel.splitting import fit_data, iterate, noise_to_signal
 
 _RELAXATION = 1.8
+_RELAXATION_IF_PADDED = 1.5  # the padding and the data pull in nearly the same direction, and more would ring
 _TOLERANCE = 1.5e-3
 
 
@@ -43,7 +44,7 @@ class Problem:
     """(N,): how far a step moves the coefficients to their target."""
     radius: float
     """The primal step, which bounds the stored duals. The dual step is 1 / (8 radius), the largest that converges."""
-    relaxation: float = _RELAXATION
+    relaxation: float
 
 
 def solve_tv(
@@ -53,7 +54,8 @@ def solve_tv(
     weight = tv_weight(noise, patterns).float()
     radius = 0.068 / math.sqrt(patterns.ratio)  # fewer patterns leave wider patches to fill, which longer steps suit
     data = data.float()
-    problem = Problem(patterns, patterns.spread(data, fill=torch.inf), radius / (radius + weight), radius)
+    relaxation = _RELAXATION_IF_PADDED if patterns.padded else _RELAXATION
+    problem = Problem(patterns, patterns.spread(data, fill=torch.inf), radius / (radius + weight), radius, relaxation)
     estimate = patterns.synthesise(patterns.spread(data))
     duals = [torch.zeros_like(estimate) for _ in range(2 + patterns.padded)]
     state = State(estimate, estimate.clone(), duals[0], duals[1], duals[-1], torch.zeros_like(weight))
