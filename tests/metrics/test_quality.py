@@ -44,7 +44,7 @@ def test_ssim_across_tiles_and_threads(size):
 @pytest.mark.parametrize("backend", ["numba", "torch", "triton"])
 def test_every_back_end_is_exact_on_bright_flat_pictures(backend, request):
     device = request.getfixturevalue("triton_device") if backend == "triton" else "cpu"
-    pair = [(200 + 4 * values).astype(np.float32) for values in noisy_pair((2, 1, 21, 45), sigma=0.02)]
+    pair = [(200 + 4 * values).astype(np.float32) for values in noisy_pair((2, 1, 37, 45), sigma=0.02)]
     with use_backend(backend):
         found = ssim(*(torch.tensor(values, device=device) for values in pair), data_range=4)
     assert found.device.type == torch.device(device).type

@@ -34,8 +34,8 @@ def results_folder(
     """Yield an empty folder to write in. Its files move to `out` on success, beside any others that are there.
 
     `request` holds the command and its settings, and `inputs` the files and folders that it reads: together they
-    tell a repeat from a different result. `names` lists the files to come, or patterns, so that a clash is
-    refused before the work instead of after it.
+    tell a repeat from a different result. `names` lists the files or folders to come, or patterns, so that a
+    clash is refused before the work instead of after it.
     """
     folder = Path(out).expanduser()
     if folder.is_file():
@@ -44,6 +44,7 @@ def results_folder(
     if any(folder.is_dir() and folder.samefile(path) for path in destination.inputs):
         raise InputError(f"{folder} is the input, and the results would mix with it. Choose another folder with -o.")
     expected = {path for name in (*_ALWAYS_WRITTEN, *names) for path in (folder / name, *folder.glob(name))}
+    expected |= {inner for path in expected if path.is_dir() for inner in path.rglob("*")}
     destination.check(filter(Path.is_file, sorted(expected)))
     with destination.staging() as staging:
         yield staging

@@ -158,6 +158,7 @@ def read_numbers(path: AnyPath, *, column: str | None = None, notes: list[str] |
 
 
 def read_number_table(path: AnyPath) -> Table:
+    """Like `read_table`, for numbers that may fill a single column: a comma may then be a decimal mark."""
     return _parse_number_table(read_text(path), str(path))
 
 
@@ -178,7 +179,6 @@ def _head_and_plain_rest(text: str, name: str) -> tuple[Table, NDArray[np.float6
 
 
 def _parse_number_table(text: str, name: str) -> Table:
-    """Like `parse_table`, where a single column is allowed too: a comma may then be a decimal mark."""
     # This is how pandas writes a missing value. Passing over it would shift every value after it.
     if gap := re.search('^""$', text, re.MULTILINE):
         line = text.count("\n", 0, gap.start()) + 1
