@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from taskscope.core.errors import InputError
 from taskscope.io.decoding import decode
-from taskscope.io.images import find_images, read_image, read_picture, write_image
+from taskscope.io.images import find_images, read_image, read_picture, writable_name, write_image
 
 
 def random_pixels(channels, dtype=np.uint8, size=(13, 17)):
@@ -43,6 +43,19 @@ def test_a_format_that_would_lose_bits_is_refused(tmp_path):
     with pytest.raises(InputError, match="without loss"):
         write_image(tmp_path / "a.jpg", random_pixels(1, np.uint16))
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "channels", "added"),
+    [
+        ("a.JPG", "uint8", 3, ""),
+        ("a.jpg", "uint8", 4, ".png"),
+        ("a.gif", "uint8", 3, ".png"),
+        ("a.png", "float32", 1, ".tif"),
+    ],
+)
+def test_a_name_that_can_be_written(tmp_path, name, dtype, channels, added):
+    assert writable_name(tmp_path / name, np.dtype(dtype), channels) == tmp_path / (name + added)
 
 
 def test_png_suite_equals_libpng(real_data):

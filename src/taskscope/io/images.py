@@ -96,18 +96,28 @@ def read_pair(
     return own.scale(judged, clip=False), levels.scale(truth, clip=False), levels.white - levels.black
 
 
+def writable_name(name: Path, dtype: np.dtype[Any], channels: int) -> Path:
+    """`name`, with .png or .tif added if its own suffix names no format that can be written with such pixels."""
+    names = (name.with_name(name.name + added) for added in ("", ".png", ".tif"))
+    return next(other for other in names if _holds(other.suffix.lower(), dtype, channels))
+
+
 def require_writable(path: AnyPath, dtype: np.dtype[Any], channels: int) -> None:
     """Refuse a file name whose format would lose bits or channels of such a picture."""
     suffix = Path(path).suffix.lower()
-    if suffix in _TIFF_SUFFIXES:
-        return
-    if suffix not in _FORMATS:
-        raise unknown_name("image suffix", suffix, [*_FORMATS, *_TIFF_SUFFIXES])
-    deepest, channel_counts = _FORMATS[suffix]
-    if not np.can_cast(dtype, deepest) or channels not in channel_counts:
+    if suffix not in (known := [*_FORMATS, *_TIFF_SUFFIXES]):
+        raise unknown_name("image suffix", suffix, known)
+    if not _holds(suffix, dtype, channels):
         raise InputError(
-            f"A {suffix} file can't hold {channels}-channel {dtype} pixels without loss. Name a .tif file."
+            f"{Path(path).name} can't hold {channels}-channel {dtype} pixels without loss. Name a .tif file."
         )
+
+
+def _holds(suffix: str, dtype: np.dtype[Any], channels: int) -> bool:
+    if suffix not in _FORMATS:
+        return suffix in _TIFF_SUFFIXES
+    deepest, channel_counts = _FORMATS[suffix]
+    return np.can_cast(dtype, deepest) and channels in channel_counts
 
 
 def write_image(path: AnyPath, image: NDArray[Any], *, has_alpha: bool | None = None) -> None:
