@@ -63,7 +63,7 @@ def wavesim_field(contrast: torch.Tensor) -> torch.Tensor:
     from wavesim.utilities import preprocess
 
     (operators,) = operators_for(paper_scanner(), torch.complex64, contrast.device)
-    phase, margin, border = operators.grid.phase_per_pixel.real, 2, 14
+    phase, margin, border = operators.grid.phase_per_pixel.real, 8, 24
     permittivity, _ = preprocess(1 + np.pad(contrast.numpy(), margin), border)
     domain = HelmholtzDomain(
         torch.from_numpy(permittivity), (True, True, True), pixel_size=1, wavelength=math.tau / phase, device="cpu"

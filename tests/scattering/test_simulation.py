@@ -171,6 +171,7 @@ def test_bad_contrast_is_refused(small_scanner, contrast, message):
         ({"radius_m": 0.01, "wave": "plane"}, "receiver 0 .* inside the domain"),
         ({"missing_pairs": [(3, 0)]}, "there are 3 transmitters"),
         ({"background_permittivity": 2 - 1j}, "lossy medium as"),
+        ({"transmitters": 4000, "wavelength_m": [0.01] * 200}, "the limit is 268,435,456"),
         ({"transmitters": 0}, "from 1 to"),
         ({"wavelenght_m": 1}, "Did you mean 'wavelength_m'"),
     ],

@@ -57,7 +57,7 @@ def simulate(
     """Write the fields that pictures would scatter, as measurement.h5."""
     from taskscope import scattering
     from taskscope.core.devices import choose_device
-    from taskscope.io.pictures import resolve_source
+    from taskscope.io.guards import resolve_source
     from taskscope.io.results import results_folder, write_summary
     from taskscope.scattering.files import read_pictures
     from taskscope.scattering.preview import describe, write_simulation
@@ -111,7 +111,7 @@ def train(
 ) -> None:
     """Train a decoder on simulated pictures. If it is stopped, the same command goes on from there."""
     from taskscope import scattering
-    from taskscope.io.pictures import resolve_source
+    from taskscope.io.guards import resolve_source
     from taskscope.io.results import results_folder, write_summary
     from taskscope.scattering.files import read_pictures
     from taskscope.scattering.preview import describe

@@ -1,5 +1,6 @@
 """The U-Net of Ronneberger, Fischer and Brox (2015), with padding and batch normalisation."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 import torch
@@ -42,6 +43,15 @@ class UNet(nn.Module):
             features = block(torch.cat([enlarge(features), skip], 1))
         result: torch.Tensor = self.head(features)[..., :height, :width].to(images.dtype)
         return result + images[:, : result.shape[1]] if self.residual else result
+
+    def settle_statistics(self, batches: Iterable[torch.Tensor]) -> None:
+        """Measure the normalisation's statistics again without dropout, whose noise has inflated the variances."""
+        dropouts = {layer: layer.p for layer in self.modules() if isinstance(layer, nn.Dropout)}
+        for layer in dropouts:
+            layer.p = 0
+        torch.optim.swa_utils.update_bn(batches, self)
+        for layer, rate in dropouts.items():
+            layer.p = rate
 
 
 def _block(inputs: int, outputs: int, dropout: float) -> nn.Sequential:

@@ -88,7 +88,9 @@ def _rows(path: str | Path) -> Reals:
     rows = table.matrix()
     numbers = rows[:, :2]
     if len(bad := np.argwhere((numbers % 1 != 0) | (numbers < 1) | (numbers > _CHAMBERS[-1].positions))):
-        raise table.error(*bad[0], f"is not an antenna's number, from 1 to {_CHAMBERS[-1].positions}. Correct it")
+        raise table.error(
+            bad[0, 0], bad[0, 1], f"is not an antenna's number, from 1 to {_CHAMBERS[-1].positions}. Correct it"
+        )
     return rows
 
 

@@ -103,7 +103,7 @@ def _interpolation(
         if len(chosen := receivers if index in spread else receivers[is_near]):
             lines = line_source(wavenumber, chosen[:, None], along, offset)
             lines /= abs(lines).max(1, keepdims=True)
-            triangle = np.linalg.qr(np.vstack([triangle, lines.real, lines.imag]), "r")
+            triangle = linalg.qr(np.vstack([triangle, lines.real, lines.imag]), mode="raw")[1]
     triangle, order = linalg.qr(triangle, mode="r", pivoting=True)
     rank = int((abs(triangle.diagonal()) > accuracy * abs(triangle[0, 0])).sum())
     weights = linalg.solve_triangular(triangle[:rank, :rank], triangle[:rank])

@@ -31,6 +31,8 @@ MIN_PIXELS_PER_WAVELENGTH = 4
 MIN_PIXELS_PER_WAVELENGTH_INSIDE = 3
 MAX_PIXELS = 2048
 MAX_ANTENNAS = 4096
+# Antennas times pixels times wavelengths. Either limit stands for a table of a few gigabytes.
+_MAX_TABLE = {"transmitter": 1 << 28, "receiver": 1 << 30}
 
 _FromArray = BeforeValidator(lambda value: value.tolist() if hasattr(value, "tolist") else value)
 _Positions = Annotated[tuple[tuple[float, float], ...], _FromArray, Field(repr=False)]
@@ -146,6 +148,11 @@ class Scanner(Settings):
     def _check_antennas(self) -> Self:
         for name, positions in (("transmitter", self.transmitters_m), ("receiver", self.receivers_m)):
             _check_count(f"{name}s", len(positions))
+            if (size := len(positions) * math.prod(self.shape) * len(self.wavelengths_m)) > _MAX_TABLE[name]:
+                raise InputError(
+                    f"The {name}s times the pixels times the wavelengths come to {size:,}, and the limit is "
+                    f"{_MAX_TABLE[name]:,}. Use fewer of one of them."
+                )
             if name == "transmitter" and self.wave == "plane":
                 if (0, 0) in positions:
                     raise InputError("A plane wave's transmitter is at (0, 0). Give the direction that it comes from.")

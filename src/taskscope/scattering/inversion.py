@@ -148,4 +148,4 @@ def _best_uniform(problem: Problem) -> torch.Tensor:
     silence = torch.zeros_like(problem.data[:1])
     fields = (Misfit(silence, [operators], linear=False).residual(level[None]) for level in uniform)
     distances = torch.cat([energy(field - problem.data) for field in fields], 1).nan_to_num(math.inf)
-    return uniform[distances.argmin(1)] + 0.3 * filtered_backprojection(problem.misfit(linear=True), 1)
+    return filtered_backprojection(problem.misfit(linear=True), 1).mul_(0.3).add_(uniform[distances.argmin(1)])

@@ -30,7 +30,7 @@ class Misfit:
         self._adjoints: dict[int, torch.Tensor] = {}
         self._weights = 1 / energy(data).clamp(min=_TINY)
         self._excesses = [excess(data[:, index], operators) for index, operators in enumerate(by_frequency)]
-        self._counts = [part.pairs - part.count for part in self._excesses]
+        self._counts = [part.pairs - part.dimensions for part in self._excesses]
         self.count = 2 * sum(self._counts)
         """The number of real values in a sample's data that a map can change."""
 

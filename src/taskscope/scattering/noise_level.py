@@ -21,14 +21,14 @@ class Excess(NamedTuple):
 
     energy: torch.Tensor
     """(sample,): its sum of squares."""
-    count: int
+    dimensions: int
     """Its number of complex dimensions, which is 0 where the receivers are few."""
     pairs: int
     """The number of complex dimensions in all."""
 
     def variance(self) -> torch.Tensor:
         """(sample,): the variance of the white noise in one pair. NaN where there is too little to tell from."""
-        return self.energy / (self.count if self.count >= _FEWEST_DIMENSIONS else math.nan)
+        return self.energy / (self.dimensions if self.dimensions >= _FEWEST_DIMENSIONS else math.nan)
 
 
 def excess(field: torch.Tensor, operators: Operators) -> Excess:

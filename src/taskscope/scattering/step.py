@@ -45,7 +45,7 @@ class ScatteringStep(Step):
     pixels_per_wavelength: float | None = Field(None, ge=MIN_PIXELS_PER_WAVELENGTH)
     snr_db: float | None = Field(20.0, gt=-100)
     method: Method = "auto"
-    iterations: int = Field(2, gt=0)
+    iterations: int = Field(3, gt=0)
     weights: Path | None = None
     allow_mismatch: bool = False
 

@@ -93,11 +93,15 @@ def _equation(grid: Grid, contrast: torch.Tensor) -> Equation:
         from taskscope.scattering.total_field_numba import NumbaEquation
 
         return NumbaEquation(grid, contrast)
-    if backend == "triton" and max(grid.shape) <= _LONGEST_TRITON_SIDE:
+    if backend == "triton" and max(grid.shape) <= _LONGEST_TRITON_SIDE and _has_bfloat16(contrast.device):
         from taskscope.scattering.total_field_triton import TritonEquation
 
         return TritonEquation(grid, contrast)
     return TorchEquation(grid, contrast)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class TorchEquation:

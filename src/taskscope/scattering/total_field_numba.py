@@ -91,7 +91,7 @@ def _tables(grid: Grid) -> _Tables:
         _Axis(fft.plan(size), np.exp(-1j * np.pi * np.arange(size) / size).astype(np.complex64).view(np.float32))
         for size in (height, width)
     )
-    vertical, horizontal = ((2 * np.argsort(fft.slots(size)) + [[0], [1]]).ravel() for size in (height, width))
+    vertical, horizontal = ((2 * np.argsort(fft.slots(size)) + np.c_[:2]).ravel() for size in (height, width))
     half = circular_spectrum(grid, (2 * height, 2 * width))[vertical, : width + 1].reshape(-1, LANES, width + 1)
     spectrum = aligned_zeros((len(half), width + 1, POINT))
     spectrum[:] = np.hstack([half.real, half.imag]).transpose(0, 2, 1)

@@ -17,21 +17,20 @@ from scipy import fft
 from taskscope.core.bicgstab import Vectors
 from taskscope.core.devices import batch_size
 from taskscope.scattering.green import Grid, kernel_by_offset
+from taskscope.scattering.matmul_triton import multiply, routine, split, store_split
 
 Complex: TypeAlias = tuple[tl.tensor, tl.tensor]  # Quoted where used, as Triton would take the name for a function.
 
-_MAPS_PER_SYSTEM = 14
+_MAPS_PER_SYSTEM = 16
 _MAX_BATCH_FLOATS = 1 << 28  # Keeps every offset within 32 bits.
-_TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 32, "num_warps": 8, "num_stages": 3}
 _BLOCK = {"BLOCK": 1024, "num_warps": 8}
 
 
 class _Matrices(NamedTuple):
-    """Each is (2, batch, output, input): the bits that tf32 holds, and the rest."""
+    """Split, as (2, batch, row, column)."""
 
-    analyse: torch.Tensor
+    waves: torch.Tensor
     down_columns: torch.Tensor
-    synthesise: torch.Tensor
 
 
 class TritonEquation:
@@ -60,30 +59,28 @@ class TritonEquation:
         active, launch = active.contiguous(), (len(active),)
         scalars, norms = solution.new_empty(len(active), 4), solution.new_empty(len(active))
         with torch.cuda.device_of(solution):
-            turned = self._convolve(self._currents(vectors.direction, active, owners))
-            currents = torch.empty_like(turned)
-            shared = residual, direction, shadow, active, turned, currents, scalars
-            _first_half[launch](*shared, self._contrast, owners, self._pixels, **_BLOCK)
-            self._convolve(currents)
-            _second_half[launch](*shared, solution, norms, self._pixels, **_BLOCK)
+            currents = self._currents(vectors.direction, active, owners)
+            shared = residual, direction, shadow, active, self._convolve(currents), scalars
+            _first_half[launch](*shared, *currents, self._contrast, owners, self._pixels, **_BLOCK)
+            _second_half[launch](*shared, self._convolve(currents), solution, norms, self._pixels, **_BLOCK)
         return norms
 
     def _currents(self, fields: torch.Tensor, active: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
-        currents = self._contrast.new_empty(len(active), 2 * self._pixels)
-        _weigh[(len(active),)](_floats(fields), active, currents, self._contrast, owners, self._pixels, **_BLOCK)
+        """The contrast times the active fields, split."""
+        currents = self._matrices.waves.new_empty(2, len(active), 2 * self._pixels)
+        _weigh[(len(active),)](_floats(fields), active, *currents, self._contrast, owners, self._pixels, **_BLOCK)
         return currents
 
     def _convolve(self, currents: torch.Tensor) -> torch.Tensor:
-        """Replace `currents` by k^2 G times them."""
-        height, width = self._shape
-        lines = currents.view(1, -1, width)
-        spectra, filtered = currents.new_empty(2, 1, 2 * width, lines.shape[1])
-        _multiply(lines, self._matrices.analyse, spectra.mT)
-        _multiply(
-            spectra.view(width, -1, 2 * height), self._matrices.down_columns, filtered.view(width, -1, 2 * height)
-        )
-        _multiply(filtered.mT, self._matrices.synthesise, lines)
-        return currents
+        """k^2 G times split currents, in float32."""
+        (height, width), (waves, down_columns) = self._shape, self._matrices
+        lines, by_frequency = currents.view(2, 1, -1, width), (2, width, -1, 2 * height)
+        spectra, filtered = currents.new_empty(2, 2, 1, 2 * width, lines.shape[2])
+        scattered = self._contrast.new_empty(currents.shape[1:])
+        multiply(waves, lines.mT, spectra)
+        multiply(spectra.view(by_frequency), down_columns.mT, filtered.view(by_frequency))
+        multiply(filtered.mT, waves, scattered.view(1, 1, -1, width))
+        return scattered
 
 
 def _floats(vectors: torch.Tensor) -> torch.Tensor:
@@ -102,103 +99,57 @@ def _matrices(grid: Grid, device: torch.device) -> _Matrices:
     toeplitz = torch.from_numpy(spectrum).to(device, torch.complex64)[:, (offsets - offsets[:, None]).abs()]
     real, imaginary = toeplitz.real, toeplitz.imag
     blocks = torch.cat([torch.cat([real, -imaginary], 2), torch.cat([imaginary, real], 2)], 1)
-    analyse = torch.from_numpy(waves).to(device, torch.float32)
-    return _Matrices(_split(analyse), _split(blocks), _split(analyse.mT))
+    return _Matrices(split(torch.from_numpy(waves).to(device, torch.float32)), split(blocks))
 
 
-def _split(matrices: torch.Tensor) -> torch.Tensor:
-    leading = ((matrices.contiguous().view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
-    return torch.stack([leading, matrices - leading]).contiguous()
-
-
-def _multiply(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) -> None:
-    """result = left @ right.T, for batches of matrices with any strides; `right` comes from `_split`."""
-    batches, rows, columns = result.shape
-    tile = _TILE | {"COLUMNS": min(_TILE["COLUMNS"], max(32, triton.next_power_of_2(columns)))}
-    launch = triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"]), batches
-    _product[launch](left, *right, result, rows, *left.stride(), *result.stride(), columns, left.shape[2], **tile)
-
-
-@triton.jit
-def _product(
-    left: tl.tensor,
-    right_leading: tl.tensor,
-    right_rest: tl.tensor,
-    result: tl.tensor,
-    rows: int,
-    left_batch: int,
-    left_row: int,
-    left_step: int,
-    result_batch: int,
-    result_row: int,
-    result_step: int,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+@routine
+def _put_split(
+    leading: tl.tensor, rest: tl.tensor, system: tl.tensor, pixel: tl.tensor, value: "Complex", PIXELS: tl.constexpr
 ) -> None:
-    """Three tf32 products of split operands have the accuracy of float32."""
-    tiles_across, batch = tl.cdiv(OUTPUTS, COLUMNS), tl.program_id(1)
-    row = (tl.program_id(0) // tiles_across * ROWS + tl.arange(0, ROWS))[:, None]
-    column = (tl.program_id(0) % tiles_across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        step = start + tl.arange(0, DEPTH)
-        at = batch * left_batch + row * left_row + step[None, :] * left_step
-        values = tl.load(left + at, (row < rows) & (step[None, :] < INPUTS), 0.0)
-        leading = ((values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        place, inside = (
-            (batch * OUTPUTS + column) * INPUTS + step[:, None],
-            (column < OUTPUTS) & (step[:, None] < INPUTS),
-        )
-        weights = tl.load(right_leading + place, inside, 0.0)
-        total = tl.dot(values - leading, weights, total, input_precision="tf32")
-        total = tl.dot(leading, tl.load(right_rest + place, inside, 0.0), total, input_precision="tf32")
-        total = tl.dot(leading, weights, total, input_precision="tf32")
-    at = batch * result_batch + row * result_row + column * result_step
-    tl.store(result + at, total, (row < rows) & (column < OUTPUTS))
+    at = system * 2 * PIXELS + pixel
+    store_split(leading + at, rest + at, value[0], pixel < PIXELS)
+    store_split(leading + at + PIXELS, rest + at + PIXELS, value[1], pixel < PIXELS)
 
 
-@triton.jit
+@routine
 def _get(vectors: tl.tensor, system: tl.tensor, pixel: tl.tensor, PIXELS: tl.constexpr) -> "Complex":
     at = vectors + system * 2 * PIXELS + pixel
     return tl.load(at, pixel < PIXELS, 0.0), tl.load(at + PIXELS, pixel < PIXELS, 0.0)
 
 
-@triton.jit
+@routine
 def _put(vectors: tl.tensor, system: tl.tensor, pixel: tl.tensor, value: "Complex", PIXELS: tl.constexpr) -> None:
     at = vectors + system * 2 * PIXELS + pixel
     tl.store(at, value[0], pixel < PIXELS)
     tl.store(at + PIXELS, value[1], pixel < PIXELS)
 
 
-@triton.jit
+@routine
 def _times(left: "Complex", right: "Complex") -> "Complex":
     return left[0] * right[0] - left[1] * right[1], left[0] * right[1] + left[1] * right[0]
 
 
-@triton.jit
+@routine
 def _plus(left: "Complex", right: "Complex") -> "Complex":
     return left[0] + right[0], left[1] + right[1]
 
 
-@triton.jit
+@routine
 def _minus(left: "Complex", right: "Complex") -> "Complex":
     return left[0] - right[0], left[1] - right[1]
 
 
-@triton.jit
+@routine
 def _add_dot(total: "Complex", left: "Complex", right: "Complex") -> "Complex":
     return _plus(total, _times((left[0], -left[1]), right))
 
 
-@triton.jit
+@routine
 def _sum(value: "Complex") -> "Complex":
     return tl.sum(value[0]), tl.sum(value[1])
 
 
-@triton.jit
+@routine
 def _ratio(numerator: "Complex", denominator: "Complex") -> "Complex":
     """Scaled first, so that the square can't overflow."""
     size = tl.abs(denominator[0]) + tl.abs(denominator[1])
@@ -208,11 +159,12 @@ def _ratio(numerator: "Complex", denominator: "Complex") -> "Complex":
     return _times(numerator, (real * factor, -imaginary * factor))
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _weigh(
     fields: tl.tensor,
     active: tl.tensor,
     currents: tl.tensor,
+    currents_rest: tl.tensor,
     contrasts: tl.tensor,
     owners: tl.tensor,
     PIXELS: tl.constexpr,
@@ -224,18 +176,19 @@ def _weigh(
     for start in range(0, PIXELS, BLOCK):
         pixel = start + tl.arange(0, BLOCK)
         current = _times(_get(fields, system, pixel, PIXELS), _get(contrasts, owner, pixel, PIXELS))
-        _put(currents, index, pixel, current, PIXELS)
+        _put_split(currents, currents_rest, index, pixel, current, PIXELS)
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _first_half(
     residuals: tl.tensor,
     directions: tl.tensor,
     shadows: tl.tensor,
     active: tl.tensor,
     scattered: tl.tensor,
-    currents: tl.tensor,
     scalars: tl.tensor,
+    currents: tl.tensor,
+    currents_rest: tl.tensor,
     contrasts: tl.tensor,
     owners: tl.tensor,
     PIXELS: tl.constexpr,
@@ -259,20 +212,22 @@ def _first_half(
         turned = _minus(_get(directions, system, pixel, PIXELS), _get(scattered, index, pixel, PIXELS))
         residual = _minus(_get(residuals, system, pixel, PIXELS), _times(step, turned))
         _put(residuals, system, pixel, residual, PIXELS)
-        _put(currents, index, pixel, _times(residual, _get(contrasts, owner, pixel, PIXELS)), PIXELS)
+        _put_split(
+            currents, currents_rest, index, pixel, _times(residual, _get(contrasts, owner, pixel, PIXELS)), PIXELS
+        )
     _put(scalars, 2 * index, index * 0, overlap, 1)
     _put(scalars, 2 * index + 1, index * 0, step, 1)
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _second_half(
     residuals: tl.tensor,
     directions: tl.tensor,
     shadows: tl.tensor,
     active: tl.tensor,
     scattered: tl.tensor,
-    rescattered: tl.tensor,
     scalars: tl.tensor,
+    rescattered: tl.tensor,
     solutions: tl.tensor,
     norms: tl.tensor,
     PIXELS: tl.constexpr,

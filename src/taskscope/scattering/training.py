@@ -34,6 +34,7 @@ _DEFAULTS: dict[Kind, dict[str, Any]] = {
 }
 _SHARD_SAMPLES = {"cpu": 32, "cuda": 512}
 _SHARD_KIND = "scattering examples"
+_SETTLING_SAMPLES = 768
 _MAX_EXAMPLE_PIXELS = 1 << 31
 
 
@@ -143,16 +144,18 @@ def fit_decoder(examples: TrainingSet, recipe: Recipe, folder: Path | None = Non
     gain = float(strength(targets / divisors).mean()) if recipe.kind == "scadec" else 1.0
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(recipe.seed)
-        network = recipe.architecture().build().to(inputs.device, memory_format=torch.channels_last)
+        network = recipe.architecture().build().to(inputs.device).to(memory_format=torch.channels_last)
     job = training.Job(
         network,
-        [inputs / divisors, targets / (divisors * gain)],
+        [scaled := inputs / divisors, targets / (divisors * gain)],
         lambda given, wanted: torch.nn.functional.mse_loss(network(given), wanted),
         recipe.optimisation(inputs.device),
         checkpoint=None if folder is None else folder / "network.safetensors",
         capture=True,
     )
     training.train(job)
+    if recipe.architecture().dropout:
+        network.settle_statistics(scaled[:_SETTLING_SAMPLES].split(job.training.batch_size))
     return Decoder(network, recipe.architecture(), Scaling(divisor=divisor, gain=gain), covers)
 
 
@@ -200,4 +203,4 @@ def _variations(pictures: torch.Tensor, numbers: range, noise: Noise) -> torch.T
     affine = torch.stack([side * cosine, -sine, 0.1 * right, side * sine, cosine, 0.1 * down], 1).view(-1, 2, 3)
     grid = torch.nn.functional.affine_grid(affine, [len(chosen), 1, *chosen.shape[1:]], align_corners=False)
     moved = torch.nn.functional.grid_sample(chosen[:, None], grid, "bicubic", "reflection", align_corners=False)
-    return moved[:, 0].clamp(0, 1) ** (0.3 * gamma).exp()[:, None, None]
+    return moved[:, 0].clamp(0, 1).pow((0.3 * gamma).exp()[:, None, None])
