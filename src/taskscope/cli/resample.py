@@ -22,7 +22,8 @@ Out = Annotated[Path, typer.Option("--out", "-o", help="A folder, or for one ima
 Method = Annotated[
     str,
     typer.Option(
-        help="nearest, box, bilinear, hamming, bicubic, lanczos, spline5, fsmr-linear, fsmr, fsmr-authors or plane-wave."
+        help="nearest, box, bilinear, hamming, bicubic, lanczos, spline5, "
+        "fsmr-linear, fsmr, fsmr-authors or plane-wave."
     ),
 ]
 
@@ -36,7 +37,7 @@ def resize(
     width: Annotated[int | None, typer.Option(min=1, help="Without --height, the shape is kept.")] = None,
     shorter_side: Annotated[int | None, typer.Option(min=1, help="The shape is kept.")] = None,
     scale: Annotated[float | None, typer.Option(help="A factor for both sides.")] = None,
-    method: Method = "lanczos",
+    method: Method = "spline5",
     device: Device = "auto",
     force: Force = False,
     as_json: Json = False,

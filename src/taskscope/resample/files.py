@@ -101,7 +101,7 @@ def known_pixels(pixels: torch.Tensor, name: Path, masks: Path | None, *, light_
 
 
 def _read_mask(masks: Path, name: Path) -> torch.Tensor:
-    """(H, W), True where the mask is light. In a folder of masks, the image `name` has one of its name, in any format."""
+    """(H, W), True where the mask is light. A folder holds a mask for each `name`, in any format."""
     path = masks = existing(masks)
     if masks.is_dir():
         candidates = [each for each in (masks / name).parent.glob("*") if each.stem == name.stem]

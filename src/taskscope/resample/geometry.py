@@ -21,14 +21,13 @@ from taskscope.core.warp.mapping import Dense, Mapping, Projective, Size
 from taskscope.core.warp.resampler import Resampler
 from taskscope.resample.methods import Method, checked_fill, choose_resampler, finite_images
 
-RESIZE_METHOD = "lanczos"
-WARP_METHOD = "spline5"
+DEFAULT_METHOD = "spline5"
 
 _WORST_CONDITION = 1e12
 _MOST_ZOOM = 1e6
 
 
-def resize(images: ArrayT, size: Sequence[int], method: Method = RESIZE_METHOD) -> ArrayT:
+def resize(images: ArrayT, size: Sequence[int], method: Method = DEFAULT_METHOD) -> ArrayT:
     """Resize to `size`, (height, width). For uint8, Pillow's six kernels give Pillow's pixels."""
     source = finite_images(images)
     resampler, size = choose_resampler(method, source), checked_size(size, plane_count(source))
@@ -45,7 +44,12 @@ def fitted_size(size: Sequence[int], shorter_side: int) -> Size:
 
 
 def rotate(
-    images: ArrayT, degrees: ArrayLike | Array, method: Method = WARP_METHOD, *, expand: bool = False, fill: float = 0
+    images: ArrayT,
+    degrees: ArrayLike | Array,
+    method: Method = DEFAULT_METHOD,
+    *,
+    expand: bool = False,
+    fill: float = 0,
 ) -> ArrayT:
     """Turn anticlockwise about the centre, by one angle or by one for each entry of the first axis.
 
@@ -63,7 +67,7 @@ def rotate(
 
 
 def zoom(
-    images: ArrayT, factor: ArrayLike | Array, method: Method = WARP_METHOD, *, expand: bool = False, fill: float = 0
+    images: ArrayT, factor: ArrayLike | Array, method: Method = DEFAULT_METHOD, *, expand: bool = False, fill: float = 0
 ) -> ArrayT:
     """Magnify about the centre, by one factor or by one for each entry of the first axis.
 
@@ -101,7 +105,7 @@ def _zoom_into(target: torch.Tensor, source: torch.Tensor, factor: float, resamp
 def warp(
     images: ArrayT,
     matrix: ArrayLike | Array | None = None,
-    method: Method = WARP_METHOD,
+    method: Method = DEFAULT_METHOD,
     *,
     coordinates: Array | None = None,
     size: Sequence[int] | None = None,

@@ -34,12 +34,12 @@ class Pursuit(Settings):
     """The side of the square of samples that a block is fitted to."""
     basis: Literal[16, 32] = 32
     """The side of the square on which the waves are a Fourier or cosine basis."""
-    decay: float = Field(0.75, ge=0.3, le=1)
+    decay: float = Field(0.7, ge=0.3, le=1)
     """A sample weighs decay^(its distance from the block's centre)."""
-    prior: float = Field(0.8, ge=0.3, le=1)
+    prior: float = Field(0.87, ge=0.3, le=1)
     """Favours low frequencies."""
-    gain: float = Field(0.5, gt=0, le=1)
-    iterations: int = Field(200, ge=1, le=100_000)
+    gain: float = Field(0.4, gt=0, le=1)
+    iterations: int = Field(1000, ge=1, le=100_000)
     """The most waves that a block may add."""
     tolerance: float = Field(0.01, ge=0, le=GREY_LEVELS)
     """In 255ths of each plane's range. Raise it towards the noise level for noisy samples."""
@@ -57,6 +57,6 @@ class Pursuit(Settings):
 
 
 PLANE_WAVES = Pursuit()
-PLANE_WAVES_FOR_MASKS = Pursuit(block=4, support=20, decay=0.7, prior=0.87, gain=0.4)
-COSINES = Pursuit(waves="cosine", overlap=0, basis=16, decay=0.7, iterations=1000)
-AUTHORS = Pursuit(waves="cosine", overlap=0, decay=1, prior=0.93, iterations=1000, tolerance=0)
+PLANE_WAVES_FOR_MASKS = Pursuit(block=4, overlap=6, support=24, decay=0.68, prior=0.89, gain=0.3, iterations=200)
+COSINES = Pursuit(waves="cosine", overlap=0, basis=16, prior=0.8, gain=0.5)
+AUTHORS = Pursuit(waves="cosine", overlap=0, decay=1, prior=0.93, gain=0.5, tolerance=0)

@@ -24,7 +24,7 @@ from taskscope.resample.lattice_pursuit import SIDE, Dictionary, pursue
 
 BASIS = 2 * SIDE
 DECAY = 0.85
-PRIOR = 0.8
+PRIOR = 0.85
 GAIN = 1.0
 TOLERANCE = 0.01
 # Under this share of a picture's magnitude, float32 holds only rounding.

@@ -18,7 +18,7 @@ from taskscope.resample.samples import Masked, Neighbourhoods, Samples, Scattere
 from taskscope.resample.waves import Waves
 
 # Between these shares of a full window's weight, a block's own model takes over from that of a coarser grid.
-_SPARSE, _DENSE = 0.02, 0.08
+_SPARSE, _DENSE = 0.04, 0.13
 
 
 def interpolate(samples: Samples, wanted: torch.Tensor, settings: Pursuit) -> torch.Tensor:

@@ -11,22 +11,34 @@ from taskscope.kernels.threads import run_in_parallel
 from taskscope.resample.mesh_pursuit import Problems
 
 _WIDTH = 16
-_MOST_WAVES = 1024
 _THREAD_ITERATIONS = 2000
 
 
 @inline
-def _keep_best(best: Vector, score: Vector, numbers: NDArray[np.int32], at: int) -> Vector:
-    """The wave's number rides in the lowest bits of its score, so that one integer maximum finds it."""
-    return simd.maximum(best, simd.bits(score) & -_MOST_WAVES | load_lanes(numbers, at, _WIDTH))
+def _keep_best(best: Vector, places: Vector, score: Vector, at: int) -> tuple[Vector, Vector]:
+    """Each lane's highest score so far, as its bits, and where the vector with that score starts."""
+    return simd.maximum(best, simd.bits(score)), simd.where_less(best, simd.bits(score), at, places)
+
+
+@inline
+def _winner(best: Vector, places: Vector, lane_numbers: NDArray[np.int32]) -> int:
+    waves = places + load_lanes(lane_numbers, 0, _WIDTH)
+    return simd.largest(simd.where_less(best, simd.largest(best), 0, waves))  # type: ignore[no-any-return]
 
 
 @routine
 def _take_cosine(
-    residual: Floats, moments: Floats, priorities: Floats, numbers: NDArray[np.int32], u: int, v: int, amount: float
+    residual: Floats,
+    moments: Floats,
+    priorities: Floats,
+    lane_numbers: NDArray[np.int32],
+    u: int,
+    v: int,
+    amount: float,
 ) -> int:
     rows, columns = priorities.shape
-    stride, best = moments.shape[2], simd.splat_lanes(np.int32(0), _WIDTH)
+    stride = moments.shape[2]
+    best = places = simd.splat_lanes(np.int32(0), _WIDTH)
     for row in range(rows):
         for column in range(0, columns, _WIDTH):
             at, centre = row * columns + column, (rows + row) * stride + columns + column
@@ -38,8 +50,8 @@ def _take_cosine(
             )
             left = load_lanes(residual, at, _WIDTH) - (above + below) * (amount / 4)
             store(residual, at, left)
-            best = _keep_best(best, left * left * load_lanes(priorities, at, _WIDTH), numbers, at)
-    return simd.largest(best) & (_MOST_WAVES - 1)  # type: ignore[no-any-return]
+            best, places = _keep_best(best, places, left * left * load_lanes(priorities, at, _WIDTH), at)
+    return _winner(best, places, lane_numbers)
 
 
 @routine
@@ -47,14 +59,15 @@ def _take_plane_wave(
     residual: Floats,
     moments: Floats,
     priorities: Floats,
-    numbers: NDArray[np.int32],
+    lane_numbers: NDArray[np.int32],
     u: int,
     v: int,
     real: float,
     imaginary: float,
 ) -> int:
     rows, columns = priorities.shape
-    stride, best = moments.shape[2], simd.splat_lanes(np.int32(0), _WIDTH)
+    stride = moments.shape[2]
+    best = places = simd.splat_lanes(np.int32(0), _WIDTH)
     moments_part, part = moments.shape[1] * stride, rows * columns
     for column in range(0, columns, _WIDTH):
         for row in range(rows):
@@ -75,8 +88,8 @@ def _take_plane_wave(
             store(residual, at, left_real)
             store(residual, at + part, left_imaginary)
             squared = left_real * left_real + left_imaginary * left_imaginary
-            best = _keep_best(best, squared * load_lanes(priorities, at, _WIDTH), numbers, at)
-    return simd.largest(best) & (_MOST_WAVES - 1)  # type: ignore[no-any-return]
+            best, places = _keep_best(best, places, squared * load_lanes(priorities, at, _WIDTH), at)
+    return _winner(best, places, lane_numbers)
 
 
 @kernel
@@ -87,7 +100,7 @@ def _pursue(
     gains: Floats,
     iterations: int,
     smallest_score: float,
-    numbers: NDArray[np.int32],
+    lane_numbers: NDArray[np.int32],
     coefficients: Floats,
     start: int,
     stop: int,
@@ -101,9 +114,9 @@ def _pursue(
         u, v, real, imaginary = 0, 0, np.float32(0), np.float32(0)
         for _ in range(iterations):
             if parts == 2:
-                chosen = _take_plane_wave(residual, moments[block], priority, numbers, u, v, real, imaginary)
+                chosen = _take_plane_wave(residual, moments[block], priority, lane_numbers, u, v, real, imaginary)
             else:
-                chosen = _take_cosine(residual, moments[block], priority, numbers, u, v, real)
+                chosen = _take_cosine(residual, moments[block], priority, lane_numbers, u, v, real)
             u, v = divmod(np.int32(chosen), np.int32(columns))
             real, imaginary = residual[0, u, v], residual[1, u, v] if parts == 2 else np.float32(0)
             if (real * real + imaginary * imaginary) * priority[u, v] <= smallest_score:
@@ -116,7 +129,7 @@ def _pursue(
 def pursue_numba(problems: Problems, iterations: int, smallest_score: float) -> torch.Tensor:
     coefficients = torch.zeros_like(problems.projections)
     projections, moments, priorities, gains = (each.numpy() for each in problems)
-    numbers = torch.arange(_MOST_WAVES, dtype=torch.int32).numpy()
+    lane_numbers = np.arange(_WIDTH, dtype=np.int32)
 
     def work(start: int, stop: int) -> None:
         _pursue(
@@ -126,7 +139,7 @@ def pursue_numba(problems: Problems, iterations: int, smallest_score: float) -> 
             gains,
             iterations,
             smallest_score,
-            numbers,
+            lane_numbers,
             coefficients.numpy(),
             start,
             stop,

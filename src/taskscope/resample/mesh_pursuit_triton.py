@@ -34,9 +34,9 @@ def _pursue(
     found_real, found_imaginary = tl.zeros_like(real), tl.zeros_like(real)
     left = iterations
     while left > 0:
-        # The wave's number rides in the lowest bits of its score, so that one integer maximum finds it.
-        key = tl.max(((real * real + imaginary * imaginary) * priority).to(tl.int32, bitcast=True) & -WAVES | wave)
-        goes_on, chosen = (key & -WAVES).to(tl.float32, bitcast=True) > smallest_score, key & (WAVES - 1)
+        score = (real * real + imaginary * imaginary) * priority
+        best = tl.max(score.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+        goes_on, chosen = best > smallest_score, tl.max(tl.where(score == best, wave, 0))
         gain = tl.where(goes_on, tl.load(gains + own + chosen), 0.0)
         down, across = chosen // COLUMNS * STRIDE, chosen % COLUMNS
         step_real = tl.where(wave == chosen, real * gain, 0.0)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from taskscope.core.resize.pixels import checked_size
 from taskscope.core.step import ImageShape, Step, StepContext
-from taskscope.resample.geometry import RESIZE_METHOD, WARP_METHOD, resize, rotate, zoom
+from taskscope.resample.geometry import DEFAULT_METHOD, resize, rotate, zoom
 from taskscope.resample.methods import method_name
 
 MethodName = Annotated[str, AfterValidator(method_name)]
@@ -23,7 +23,7 @@ class ResampleStep(Step):
 
     size: Side | None = None
     scale: Annotated[float, Field(gt=0, le=1000)] | None = None
-    method: MethodName = RESIZE_METHOD
+    method: MethodName = DEFAULT_METHOD
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:
@@ -49,7 +49,7 @@ class AugmentStep(Step):
     takes_any_size: ClassVar[bool] = True
     training_only: ClassVar[bool] = True
 
-    method: MethodName = WARP_METHOD
+    method: MethodName = DEFAULT_METHOD
     rotated: int = Field(1, ge=0, le=100)
     zoomed: int = Field(1, ge=0, le=100)
     max_rotation_degrees: float = Field(45, ge=0, le=180)

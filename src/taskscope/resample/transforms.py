@@ -16,7 +16,7 @@ from PIL import Image
 from taskscope.core.arrays import Array, ArrayT
 from taskscope.core.errors import InputError
 from taskscope.core.resize.pixels import checked_size
-from taskscope.resample.geometry import RESIZE_METHOD, WARP_METHOD, fitted_size, resize, rotate, zoom
+from taskscope.resample.geometry import DEFAULT_METHOD, fitted_size, resize, rotate, zoom
 from taskscope.resample.methods import Method, choose_resampler
 
 Picture = TypeVar("Picture", bound=Image.Image | Array)
@@ -65,7 +65,7 @@ class Resize(_Transform):
     """Resize to (height, width). As in torchvision, one number is the shorter side, and keeps the shape."""
 
     size: int | Sequence[int]
-    method: Method = RESIZE_METHOD
+    method: Method = DEFAULT_METHOD
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -81,7 +81,7 @@ class RandomRotation(_Transform):
     """Rotate by an angle drawn evenly from -`degrees` to `degrees`, or between a pair of them."""
 
     degrees: float | tuple[float, float]
-    method: Method = WARP_METHOD
+    method: Method = DEFAULT_METHOD
     expand: bool = False
     fill: float = 0
 
@@ -95,7 +95,7 @@ class RandomZoom(_Transform):
     """Magnify by a factor drawn between the two `factors`, evenly in its logarithm. The size stays."""
 
     factors: tuple[float, float]
-    method: Method = WARP_METHOD
+    method: Method = DEFAULT_METHOD
     fill: float = 0
 
     def __post_init__(self) -> None:

@@ -12,6 +12,8 @@ Doubles: TypeAlias = NDArray[np.float64]
 
 # The quintic spline's inverse filter falls by 0.43 a pixel: beyond this it is under float32's rounding.
 SPLINE_REACH = 18
+_SPLINE_RADIUS = 12
+_SPLINE_STEPS = 1024
 
 
 class Filter(NamedTuple):
@@ -58,10 +60,19 @@ def spline_prefilter() -> Doubles:
     return np.asarray(weights / weights.sum())
 
 
+@cache
+def _cardinal_spline_table() -> Doubles:
+    distances = np.arange(_SPLINE_RADIUS * _SPLINE_STEPS + 2) / _SPLINE_STEPS
+    knots = distances.astype(np.int64) + np.arange(-2, 4)[:, None]
+    return np.asarray((spline_prefilter()[knots + SPLINE_REACH] * quintic_b_spline(distances - knots)).sum(0))
+
+
 def _cardinal_spline(distance: Doubles) -> Doubles:
-    knots = np.floor(distance).astype(np.int64) + np.arange(-2, 4).reshape(-1, *[1] * distance.ndim)
-    coefficients = np.pad(spline_prefilter(), 1).take(knots + SPLINE_REACH + 1, mode="clip")
-    return np.asarray((coefficients * quintic_b_spline(distance - knots)).sum(0))
+    """The prefilter and the B-spline in one kernel. A table is quicker than the sum, and as exact as float32."""
+    steps = np.minimum(np.abs(distance), _SPLINE_RADIUS) * _SPLINE_STEPS
+    table, whole = _cardinal_spline_table(), steps.astype(np.int64)
+    below = table[whole]
+    return np.asarray(below + (table[whole + 1] - below) * (steps - whole))
 
 
 PILLOW_FILTERS = {
@@ -71,4 +82,4 @@ PILLOW_FILTERS = {
     "bicubic": Filter(2, _keys_cubic),
     "lanczos": Filter(3, _lanczos),
 }
-FILTERS = PILLOW_FILTERS | {"spline5": Filter(12, _cardinal_spline)}
+FILTERS = PILLOW_FILTERS | {"spline5": Filter(_SPLINE_RADIUS, _cardinal_spline)}

@@ -1,0 +1,112 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from taskscope import resample
+from taskscope.io.images import read_image, write_image
+
+
+@pytest.fixture
+def tree(tmp_path, texture):
+    pictures = {
+        "a.png": np.uint8(texture(3, 30, 40) * 255),
+        "deep/é 12 bit.png": np.uint16(texture(3, 20, 10) * 4095),
+        "deep/er/float.tif": texture(1, 16, 16) * 1000,
+    }
+    for name, pixels in pictures.items():
+        write_image(tmp_path / "in" / name, pixels)
+    (tmp_path / "in" / "notes.txt").write_text("not an image")
+    return tmp_path / "in", pictures
+
+
+def test_a_tree_keeps_its_names_and_bit_depths(cli, tree, tmp_path):
+    source, pictures = tree
+    finished = cli("resample", "resize", source, "-o", tmp_path / "out", "--height", 12, "--width", 9, "--json")
+    assert json.loads(finished.stdout)["images"] == 3
+    assert "notes.txt" in finished.stderr
+    for name, pixels in pictures.items():
+        np.testing.assert_array_equal(
+            read_image(tmp_path / "out" / name), resample.resize(pixels, (12, 9)), strict=True
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "size"),
+    [
+        ("--size 8", (8, 8)),
+        ("--size 8x8", (8, 8)),
+        ("--width 20", (15, 20)),
+        ("--shorter-side 60", (60, 80)),
+        ("--scale 0.1", (3, 4)),
+    ],
+)
+def test_one_file_equals_pillow(cli, tree, tmp_path, options, size):
+    cli("resample", "resize", tree[0] / "a.png", "-o", tmp_path / "b.png", "--method", "bicubic", *options.split())
+    expected = Image.open(tree[0] / "a.png").resize(size[::-1], Image.Resampling.BICUBIC)
+    np.testing.assert_array_equal(Image.open(tmp_path / "b.png"), expected)
+
+
+def test_nothing_is_overwritten_unasked(cli, tree):
+    source, pictures = tree
+    rotate = "resample", "rotate", source, "--expand", "-o"
+    assert cli(*rotate, source, "--degrees", 90, "--force").code == 2
+    for _ in range(2):
+        assert json.loads(cli(*rotate, source / "turned", "--degrees", 90, "--json").stdout)["images"] == 3
+    assert "--force" in cli(*rotate, source / "turned", "--degrees", 10).stderr
+    np.testing.assert_array_equal(read_image(source / "turned/a.png"), np.rot90(pictures["a.png"], 1, (1, 2)))
+    np.testing.assert_array_equal(read_image(source / "a.png"), pictures["a.png"])
+
+
+def test_transparent_colour_does_not_bleed(cli, tmp_path):
+    pixels = np.zeros((4, 16, 16), np.uint8)
+    pixels[[0, 3], :, :7], pixels[1, :, 7:] = 255, 255
+    write_image(tmp_path / "red.png", pixels)
+    cli("resample", "resize", tmp_path / "red.png", "-o", tmp_path / "small", "--size", 5)
+    result = read_image(tmp_path / "small/red.png")
+    assert (result[:3, result[3] > 0].T == (255, 0, 0)).all()
+
+
+def test_fill_takes_either_kind_of_mask_a_folder_of_them_or_nan(cli, tmp_path, texture):
+    image, known = texture(1, 20, 24), np.random.default_rng(0).random((20, 24)) < 0.5
+    write_image(tmp_path / "in/a.tif", image * known)
+    write_image(tmp_path / "nan/a.tif", np.where(known, image, np.nan))
+    write_image(tmp_path / "masks/a.png", np.uint8(known))
+    write_image(tmp_path / "holes.png", ~known)
+    for number, arguments in enumerate(
+        [("in", "--known", tmp_path / "masks"), ("in", "--missing", tmp_path / "holes.png"), ("nan",)]
+    ):
+        assert cli("resample", "fill", tmp_path / arguments[0], *arguments[1:], "-o", tmp_path / str(number)).code == 0
+        np.testing.assert_array_equal(read_image(tmp_path / str(number) / "a.tif"), resample.fill(image, known))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("resize --size 640x480", "--height and --width"),
+        ("resize", "in one way"),
+        ("resize --scale nan", "positive"),
+        ("resize --size 999999", "limit"),
+        ("rotate --degrees 5 --method cubic", "bicubic"),
+        ("fill", "--known"),
+        ("fill --known deep/er/float.tif", "its mask has"),
+        ("fill --known deep", "0 masks named a"),
+    ],
+)
+def test_bad_input_leaves_nothing_behind(cli, tree, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tree[0])
+    finished = cli("resample", *arguments.split(), ".", "-o", tmp_path / "out")
+    assert finished.code == 2
+    assert message in finished.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_the_quality_example_runs(tmp_path, texture, monkeypatch, capsys):
+    write_image(tmp_path / "scene.png", np.uint8(texture(64, 64) * 255))
+    monkeypatch.setattr(sys, "argv", ["example", str(tmp_path), "--quick"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/resampling_quality.py"), run_name="__main__")
+    assert "| `plane-wave` |" in capsys.readouterr().out
