@@ -113,11 +113,11 @@ def test_a_step_is_fitted_on_training_images_alone(spec, tmp_path):
             return 10_000
 
         def fit(self, images, seed):
-            fitted_on.update(image.numpy().tobytes() for image in images)
+            fitted_on.update(image.cpu().numpy().tobytes() for image in images)
             return {"mean": images.mean()}
 
         def apply(self, images, context):
-            applied_to.update(image.numpy().tobytes() for image in images)
+            applied_to.update(image.cpu().numpy().tobytes() for image in images)
             return images * 0 + context.fitted["mean"]
 
     table = study.run(spec(conditions=[{"steps": [Spy()]}]), tmp_path, workers=1).table

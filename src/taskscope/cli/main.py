@@ -1,5 +1,6 @@
 """The entry point. A command's file is imported only when it is called, so that help answers at once."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ _BAD_INPUT = 2
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may hold letters that the terminal lacks.
     app = new_app()
     app.callback(help="Computational imaging, judged by its task.")(_root)
     pass_on = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}

@@ -7,7 +7,7 @@ from typing import Any
 
 Record = Mapping[str, Any]
 
-MISSING = "\N{EN DASH}"
+MISSING = "-"
 COST_NAMES = {
     "cost_measurements": "measurements",
     "cost_values": "detector values",
@@ -20,7 +20,7 @@ def number(value: Any, form: str = ".3g") -> str:
     """A summary holds None for a missing value, and infinity as text."""
     if value is None or math.isnan(value := float(value)):
         return MISSING
-    return "\N{INFINITY}" if math.isinf(value) else format(value, form)
+    return format(value, form)
 
 
 def cost(value: Any) -> str:
@@ -106,6 +106,6 @@ def equation(regression: Record) -> str:
 def f_test(regression: Record) -> str:
     return (
         f"F(2, {regression['rows'] - 3}) = {number(regression['f_statistic'])}, p = {number(regression['p_value'])}, "
-        f"R\N{SUPERSCRIPT TWO} = {number(regression['r_squared'], '.3f')}; "
+        f"R squared = {number(regression['r_squared'], '.3f')}; "
         f"leave-one-out RMSE {percent(regression['leave_one_out_rmse'])} points over {regression['rows']} conditions"
     )

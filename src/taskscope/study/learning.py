@@ -113,7 +113,8 @@ def _probe(
     weights: _Weights, parts: list[StoredPictures], labels: Samples, store: Store, device: torch.device
 ) -> Arrays:
     opened = [part.open(store, device) for part in parts]
-    return {"scores": probe_scores(weights.load(store, device), opened, torch.from_numpy(labels)).numpy(force=True)}
+    scores = probe_scores(weights.load(store, device), weights.recipe, opened, torch.from_numpy(labels))
+    return {"scores": scores.numpy(force=True).round(5)}
 
 
 def _activate(

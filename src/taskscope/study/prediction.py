@@ -10,9 +10,9 @@ from scipy.special import stdtrit
 Floats = NDArray[np.float64]
 
 LEAST_FITTED = 3
-# With a handful of points and two scores that move together, free slopes swing wildly. They are drawn towards
+# With a handful of points and scores that move together, free slopes swing wildly. They are drawn towards
 # "accuracy follows the mean probe score", as strongly as one more pair of conditions this far apart would draw them.
-_PRIOR_SPAN = 0.03
+_PRIOR_SPAN = 0.05
 # How far a score may lie outside the fitted conditions' before the prediction counts as an extrapolation.
 _SCORE_MARGIN = 0.02
 

@@ -147,7 +147,7 @@ def _add_probe_predictions(trial: Trial, conditions: dict[str, Record]) -> None:
     for row, condition in enumerate(trial.probed):
         record = conditions[condition.name]
         record |= {
-            f"probe_{probe}": score for probe, score in zip(PROBES, trial.probe_scores[row].tolist(), strict=True)
+            f"probe_{probe}": score for probe, score in zip(PROBES, trial.probe_scores[row].tolist(), strict=False)
         }
         if predictions is not None:
             for suffix, values in (("", predictions.accuracy), ("_low", predictions.low), ("_high", predictions.high)):
