@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
@@ -106,19 +105,21 @@ def sample_pictures(shape: ImageShape) -> torch.Tensor:
 
 def code_identity(code: object, sample_output: torch.Tensor) -> str:
     """What tells one version of a user's code from the next: its source, and what it gives for `sample_pictures`."""
-    source = ""
-    with suppress(OSError, TypeError):  # Code that was typed at a prompt has no source.
-        source = inspect.getsource(code)  # type: ignore[arg-type]
-    return fingerprint(source, sample_output.numpy(force=True))
+    return fingerprint(_source(code), sample_output.numpy(force=True))
 
 
 def step_identity(step: Step, shape: ImageShape) -> object:
     """All that decides what the step makes of pictures of this shape."""
     if isinstance(step, FunctionStep):
         return code_identity(step.function, step.apply(sample_pictures(shape), StepContext()))
-    return (
-        step.kind,
-        step.revision,
-        step.model_dump(mode="json"),
-        [file_digest(existing_file(path)) for path in step.files()],
-    )
+    # Our own steps raise their revision when they change. Whoever is still writing a step won't think of that.
+    source = "" if type(step).__module__.startswith("taskscope.") else _source(type(step))
+    files = [file_digest(existing_file(path)) for path in step.files()]
+    return step.kind, step.revision, source, step.model_dump(mode="json"), files
+
+
+def _source(code: Any) -> str:
+    try:
+        return inspect.getsource(code)
+    except (OSError, TypeError):  # Code that was typed at a prompt has none.
+        return ""
