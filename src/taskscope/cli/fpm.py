@@ -112,7 +112,7 @@ def reconstruct(
         with warnings.catch_warnings(action="ignore", category=fpm.PoorFitWarning):
             results = [
                 fpm.reconstruct(capture, method, iterations, finer, device=device, **options) for capture in captures
-            ]  # type: ignore[arg-type]
+            ]
         stated = {"inputs": frames, "settings": settings | {"setups": [described.given() for described in setups]}}
         summary = write_summary(folder, {"method": method} | write_results(folder, captures, results) | stated)
     print_summary(summary, as_json=as_json, out=out)

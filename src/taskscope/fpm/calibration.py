@@ -20,8 +20,9 @@ from taskscope.fpm.optics import (
 from taskscope.fpm.search import Search
 
 # Another orientation must beat the stated one by this much: a symmetric scene fits several.
-_CLEARLY_BETTER = 0.02
-_CLOSE_ORIENTATION = 0.12
+_CLEARLY_BETTER = 0.03
+# Until the rest is calibrated, a wrong orientation can lead by half of this.
+_CLOSE_ORIENTATION = 0.6
 _FEW_FRAMES, _MANY_FRAMES = 37, 100
 
 
@@ -37,7 +38,7 @@ def find_orientation(search: Search, start: Corrections, orientations: tuple[int
     for orientation in orientations:
         leds = search.microscope.leds.oriented(orientation)
         turned = inner_frames(replace(search, microscope=replace(search.microscope, leds=leds)))
-        corrections = scan_focus(turned, _shift_from_brightness(turned, start), turned.bounds[DEFOCUS])
+        corrections = scan_focus(turned, _pose_from_brightness(turned, start), turned.bounds[DEFOCUS])
         trials[orientation] = turned, corrections, turned.scores(corrections[None])[0]
     best = min(score for *_, score in trials.values())
     close = {key: trial for key, trial in trials.items() if trial[2] < best + _CLOSE_ORIENTATION}
@@ -82,8 +83,8 @@ def _scan_the_rest(search: Search, corrections: Corrections) -> Corrections:
     return corrections
 
 
-def _shift_from_brightness(search: Search, start: Corrections) -> Corrections:
-    """The least shift of the array that puts the bright frames' LEDs, and no others, inside the aperture."""
+def _pose_from_brightness(search: Search, start: Corrections) -> Corrections:
+    """The least move of the array that puts the bright frames' LEDs, and no others, inside the aperture."""
     microscope = search.microscope
     if not search.free[SHIFT].all() or microscope.leds.patterns is not None:
         return start
@@ -95,7 +96,9 @@ def _shift_from_brightness(search: Search, start: Corrections) -> Corrections:
     radii = np.linspace(0.8, 1.25, 10)[:, None, None]
     expected = (0.5 + (radii - distances) / 0.08).clip(0, 1)
     misfit = ((expected - seen[near]) ** 2).sum(-1) + 3 * (shifts**2).sum(1) + 10 * (radii[..., 0] - 1) ** 2
-    shift_mm = shifts[misfit.min(0).argmin()] * microscope.na * microscope.leds.height_mm
+    radius, shift = np.unravel_index(misfit.argmin(), misfit.shape)
     corrections = start.copy()
-    corrections[SHIFT] += shift_mm
-    return corrections
+    corrections[SHIFT] += shifts[shift] * microscope.na * microscope.leds.height_mm
+    # The pattern shows only the NA times the height. A height is the likelier to be stated wrongly.
+    corrections[HEIGHT if search.free[HEIGHT] else APERTURE] += np.log(radii[radius, 0, 0])
+    return np.where(search.free, corrections, start)

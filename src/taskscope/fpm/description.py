@@ -91,7 +91,7 @@ class Setup(Settings):
         pixel_um = self._pixel_um()
         needed = {"wavelength_um": self.wavelength_um, "na": self.na, "pixel_um": pixel_um, "height_mm": self.height_mm}
         missing = [_named(name) for name, value in needed.items() if value is None]
-        if positions_mm is None and self.leds is self.grid is self.rings is None:
+        if positions_mm is None and not self.given().keys() & {"leds", "grid", "rings"}:
             missing.append(f"the LEDs: {_named('leds')}, or {_named('grid')}, or {_named('rings')}")
         if missing or self.wavelength_um is None or self.na is None or pixel_um is None or self.height_mm is None:
             raise InputError(f"The microscope is not fully described. Add {'; '.join(missing)}.")

@@ -7,7 +7,7 @@ import torch
 
 from taskscope.core.errors import ConvergenceError
 from taskscope.fpm.calibration import inner_frames
-from taskscope.fpm.optics import APERTURE, DEFOCUS, HEIGHT, RIM_WIDTH, ROTATION, SHIFT, Corrections, corrected
+from taskscope.fpm.optics import APERTURE, DEFOCUS, HEIGHT, ROTATION, SHIFT, Corrections
 from taskscope.fpm.search import Search
 from taskscope.fpm.solver import Plan, Solver
 from taskscope.io.guards import listed
@@ -17,7 +17,13 @@ from taskscope.io.guards import listed
 _POOR, _DOUBTFUL, _GOOD = 0.45, 0.7, 0.83
 _NO_MARGIN, _CLEAR_MARGIN = 0.05, 0.7
 _ABOVE_NOISE = 3.0
-_BOUNDED = {"shift": SHIFT, "rotation": ROTATION, "height": HEIGHT, "NA": APERTURE, "defocus": DEFOCUS}
+_BOUNDED: dict[str, int | slice] = {
+    "shift": SHIFT,
+    "rotation": ROTATION,
+    "height": HEIGHT,
+    "NA": APERTURE,
+    "defocus": DEFOCUS,
+}
 _CHECKS = (
     "Check the order of the LEDs, their pitch and height, the NA, the wavelength, the pixel size at the sample, the "
     "exposures, and whether the frames are intensities or amplitudes."
@@ -35,7 +41,7 @@ def judge_fit(search: Search, corrections: Corrections, accept_poor_fit: bool) -
     solver = search.solver(corrections[None]).run(Plan(passes=8, gains=True))
     explained, detailed = solver.explained[0, solver.order], _shows_detail(solver)
     margin = _margin_over_turned_array(search, corrections)
-    clues = _misplaced_bright_frames(search, corrections) + _reached_bounds(search, corrections)
+    clues = _misplaced_frames(solver) + _reached_bounds(search, corrections)
     if detailed.any():
         share = float(explained[detailed].mean())
         poor, doubtful = share < _POOR, share < (_DOUBTFUL if margin > _CLEAR_MARGIN else _GOOD)
@@ -69,17 +75,10 @@ def _margin_over_turned_array(search: Search, corrections: Corrections) -> float
     return float(min(turned) - found)
 
 
-def _misplaced_bright_frames(search: Search, corrections: Corrections) -> list[str]:
-    microscope = corrected(search.microscope, corrections)
-    if microscope.leds.patterns is not None:
-        return []
-    angles = np.hypot(*microscope.leds.directions().T) / microscope.na
-    unscattered = search.tile.unscattered[0].numpy(force=True)
-    cases = [
-        ((unscattered > 0.8) & (angles > 1 + 2 * RIM_WIDTH), "are bright, but their LEDs lie outside the aperture"),
-        ((unscattered == 0) & (angles < 1 - 2 * RIM_WIDTH), "are dark, but their LEDs lie inside the aperture"),
-    ]
-    return [f"Frames {listed(np.flatnonzero(frames) + 1)} {problem}." for frames, problem in cases if frames.any()]
+def _misplaced_frames(solver: Solver) -> list[str]:
+    problems = "Bright frames whose LEDs lie outside the aperture", "Dark frames whose LEDs lie inside the aperture"
+    found = [(frames[0].nonzero()[:, 0] + 1).tolist() for frames in solver.optics.misplaced(solver.tiles.unscattered)]
+    return [f"{problem}: {listed(frames)}." for problem, frames in zip(problems, found, strict=True) if frames]
 
 
 def _reached_bounds(search: Search, corrections: Corrections) -> list[str]:

@@ -52,6 +52,8 @@ def map_field(
     # A shift that is fixed holds at the middle of the field, wherever the other corrections were found.
     anchor_mm = position_mm * sites[0].free[SHIFT]
     plain = FieldMap.through(corrections, anchor_mm, corrections[PARALLAX])
+    if len(sites) == 1:
+        return plain
     local = ~np.isin(np.arange(PARAMETERS), [ROTATION, HEIGHT, APERTURE])
     sites = [replace(inner_frames(site), free=site.free & local) for site in sites]
     if find_parallax:

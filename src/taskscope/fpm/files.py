@@ -20,7 +20,8 @@ from taskscope.io.stacks import Stack, open_stack
 
 _CHANNELS = ("red", 0.585), ("green", 0.495), ("blue", 0.0)
 """Each with the shortest wavelength that it serves, in micrometres."""
-_MOSAIC_CONTRAST = 1.15
+# In a mosaic, one corner of nearly every 2 x 2 cell outshines another.
+_MOSAIC_CONTRAST, _MOSAIC_SHARE = 1.1, 0.85
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ class FileFrames:
         frame = frame.T if self.orientation & 4 else frame
         frame = frame[:: -1 if self.orientation & 2 else 1, :: -1 if self.orientation & 1 else 1]
         rows, columns = (slice(part.start, part.stop, part.step) for part in (self.rows, self.columns))
-        return frame[rows, columns]
+        return np.asarray(frame[rows, columns])
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.stack([self[index] for index in range(len(self))], dtype=dtype)
@@ -105,10 +106,12 @@ def _one_colour(capture: Capture) -> Capture:
     if min(capture.frame_shape) < 32:
         return capture
     frame = frames[int(microscope.leds.centre_outwards()[0])]
-    means = np.array([[frame[row::2, column::2].mean(dtype=np.float64) for column in (0, 1)] for row in (0, 1)])
-    if not 0 < _MOSAIC_CONTRAST * means.min() < means.max() and not means.min() == 0 < means.max():
+    height, width = (side // 2 for side in frame.shape)
+    cells = frame[: 2 * height, : 2 * width].reshape(height, 2, width, 2).transpose(1, 3, 0, 2).reshape(4, -1)
+    means = cells.mean(1, dtype=np.float64)
+    if (cells[means.argmax()] > _MOSAIC_CONTRAST * cells[means.argmin()]).mean() < _MOSAIC_SHARE:
         return capture
-    row, column = np.unravel_index(means.argmax(), means.shape)
+    row, column = divmod(int(means.argmax()), 2)
     note = "The frames are a colour sensor's raw mosaic. Only its brightest colour is used, which doubles the pixel."
     try:
         microscope = replace(microscope, pixel_um=2 * microscope.pixel_um)

@@ -25,6 +25,7 @@ from taskscope.core.errors import InputError
 from taskscope.fpm.leds import Leds, frozen_array, require_within
 
 _LEAST_OVERLAP = 0.15
+_GRAZING = 0.99
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Microscope:
 
     def bins_per_na(self, frame_shape: tuple[int, int]) -> NDArray[np.float64]:
         """How many (row, column) bins of such a frame one unit of NA spans."""
-        return np.array(frame_shape) * (self.pixel_um / self.wavelength_um)
+        return np.multiply(frame_shape, self.pixel_um / self.wavelength_um)
 
     def shifts(self, frame_shape: tuple[int, int]) -> NDArray[np.float64]:
         """Where each LED centres the pupil in the spectrum: (LED, 2), in bins, not rounded."""
@@ -78,11 +79,11 @@ def require_usable(microscope: Microscope) -> None:
     if len(directions) == 1:
         return
     size = f"The LEDs span {np.ptp(leds.positions_mm, axis=0).max():g} mm at a height of {leds.height_mm:g} mm"
+    remedy = "Check the unit of the positions and of the height: both should be in millimetres."
     if np.ptp(directions, axis=0).max() < 0.1 * microscope.na:
-        raise InputError(
-            f"{size}, so they all light the sample from nearly the same angle. Check the unit of the positions and of "
-            "the height: both should be in millimetres."
-        )
+        raise InputError(f"{size}, so they all light the sample from nearly the same angle. {remedy}")
+    if np.median(np.hypot(*directions.T)) > _GRAZING:
+        raise InputError(f"{size}, so their light only grazes the sample. {remedy}")
     inner = directions[np.argsort(np.hypot(*directions.T))[:5]]
     distances = np.linalg.norm(inner[:, None] - directions, axis=-1)
     nearest = distances.min(1, where=distances > 0, initial=2.0)
@@ -90,7 +91,7 @@ def require_usable(microscope: Microscope) -> None:
     if shared < _LEAST_OVERLAP:
         raise InputError(
             f"{size}, so at NA {microscope.na:g} neighbouring pupils overlap by {shared:.0%}, and recovery needs about "
-            "35%. Check the unit of the positions and of the height: both should be in millimetres."
+            f"35%. {remedy}"
         )
 
 

@@ -10,6 +10,7 @@ from taskscope.fpm.instrument import Microscope
 from taskscope.fpm.readings import Readings
 
 _SMALLEST_SIDE, _USUAL_SIDE, _LARGEST_SIDE = 32, 128, 1024
+_SIDES_FOR_ANOTHER_SITE = 2, 3.5, 7
 # In borders: how much of a tile's edge is thrown away, and over how much neighbours then fade into each other.
 _MARGIN, _BLEND = 1.5, 2.5
 
@@ -31,6 +32,12 @@ def field_side(frame_shape: tuple[int, int], border: int) -> int:
     side = _power_of_two(max(_USUAL_SIDE, 3 * (2 * _MARGIN + _BLEND) * border))
     whole = _power_of_two(max(frame_shape) + 2 * border)
     return whole if whole <= 2 * side and max(frame_shape) + 2 * border <= whole else side
+
+
+def site_grid(frame_shape: tuple[int, int], side: int) -> tuple[int, int]:
+    """How many (rows, columns) of tiles to calibrate on."""
+    rows, columns = (1 + sum(size > sides * side for sides in _SIDES_FOR_ANOTHER_SITE) for size in frame_shape)
+    return rows, columns
 
 
 def _power_of_two(least: float) -> int:
@@ -86,6 +93,6 @@ def textured_corners(readings: Readings, side: int, grid: tuple[int, int]) -> li
         return inside[0], inside[1]
 
     def middles(count: int) -> list[float]:
-        return [0.5] if count == 1 else np.linspace(0.05, 0.95, count).tolist()  # type: ignore[no-any-return]
+        return [0.5] if count == 1 else np.linspace(0.05, 0.95, count).tolist()
 
     return sorted({corner(row, column) for row in middles(grid[0]) for column in middles(grid[1])})

@@ -82,10 +82,14 @@ class Leds:
         return index, np.take_along_axis(self.patterns, index, 1)
 
     def centre_outwards(self) -> NDArray[Any]:
-        """The frames, ordered by the distance from the axis of their innermost LED."""
-        index, brightness = self.lit()
-        distances = np.where(brightness > 0, np.hypot(*self.positions_mm.T)[index], np.inf).min(1)
-        return np.argsort(distances.round(9), kind="stable")
+        """The frames by their innermost LED: ring by ring, and around each, so that neighbours follow each other."""
+        lit, brightness = self.lit()
+        places = (self.positions_mm @ [1j, 1])[lit]
+        innermost = places[np.arange(len(lit)), np.where(brightness > 0, abs(places), np.inf).argmin(1)]
+        distances = abs(innermost).round(6)
+        # Ring n of a square grid ends after about pi (n + 1/2)^2 LEDs.
+        rings = np.sqrt(np.searchsorted(np.sort(distances), distances) / np.pi).round()
+        return np.lexsort((np.angle(innermost), rings))
 
     def directions(self, seen_from_mm: ArrayLike = (0.0, 0.0)) -> NDArray[np.float64]:
         """Direction cosines c = p / sqrt(|p|^2 + height^2), (..., LED, 2), from points (..., 2) of the sample."""
@@ -111,13 +115,13 @@ def led_grid(count: int | tuple[int, int], pitch_mm: float, height_mm: float, or
     "raster" runs along each row from the top left, and "snake" reverses every other row. "spiral" starts in the middle
     and steps one column on, one row on, two columns back, two rows back, and so on.
     """
-    rows, columns = (count, count) if np.ndim(count) == 0 else count  # type: ignore[misc]
+    rows, columns = np.broadcast_to(count, 2).tolist()
     if order not in get_args(Order):
         raise unknown_name("LED order", order, get_args(Order))
     if min(rows, columns) < 1 or rows * columns > MAX_LEDS:
         raise InputError(f"The LED grid is {rows} x {columns}, but it should hold between 1 and {MAX_LEDS:,} LEDs.")
     require_within("pitch_mm", pitch_mm, 0.05, 100, "millimetres")
-    cells = np.stack(np.mgrid[:rows, :columns], -1)
+    cells = np.moveaxis(np.mgrid[:rows, :columns], 0, -1)
     if order == "snake":
         cells[1::2] = cells[1::2, ::-1]
     cells = cells.reshape(-1, 2)

@@ -13,6 +13,7 @@ from taskscope.fpm.readings import Readings, relative_exposures
 _DARK_FIELD, _BRIGHT_FIELD = 0.08, 0.85
 _PARTLY_LIT, _SOFT_RIM, _LEAST_WEIGHT = 0.7, 0.1, 0.01
 _DARKEST_FRAMES = 6
+_EVEN_FRAMES = 5
 _SAMPLES = 1 << 16
 # Two low quantiles, and how many standard deviations below its mean Gaussian noise has them.
 _LOW_TAIL, _LOW_TAIL_SIGMAS = 0.02, 2.054
@@ -43,7 +44,7 @@ def bright_level(means: torch.Tensor, microscope: Microscope) -> torch.Tensor:
     """(...,): the mean intensity that one bright-field LED gives, from the frames' means (..., frame)."""
     weights = bright_field_weights(microscope)
     if microscope.leds.patterns is not None and weights.any():
-        return means.sum(-1) / weights.sum()
+        return means.sum(-1) / float(weights.sum())
     # The brightest frames, whichever they are, so that a wrong LED table can still be judged.
     return means.topk(max(1, round(0.7 * np.count_nonzero(weights))), dim=-1).values.quantile(0.5, dim=-1)
 
@@ -97,3 +98,30 @@ def _floor(frame: torch.Tensor) -> torch.Tensor:
         return torch.stack([darkest_block, spread])
     sigma = (low - lowest) / (_LOWEST_TAIL_SIGMAS - _LOW_TAIL_SIGMAS)
     return torch.stack([torch.minimum(darkest_block, low + _LOW_TAIL_SIGMAS * sigma), torch.minimum(spread, sigma)])
+
+
+def stray_light(
+    frames: torch.Tensor, dark_field: torch.Tensor, levels: Levels, microscope: Microscope
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The even light in each dark-field frame of a tile (frame, h, w), and each frame's noise with it.
+
+    Scattered light is speckle, which varies by its own mean or more. What the calmest blocks hold beyond that is stray.
+    """
+    side = min(round(3.5 * microscope.wavelength_um / (microscope.na * microscope.pixel_um)), *frames.shape[1:])
+    stride = max(side, min(frames.shape[1:]) // 6)
+    blocks = frames.unfold(1, side, stride).unfold(2, side, stride).flatten(3).flatten(1, 2)
+    means = blocks.mean(2)
+    variances = (blocks - means[..., None]).square_().mean(2)
+    calm = ((variances.amin(1, keepdim=True) + 1e-30) / (variances + 1e-30)) ** 2
+    mean, variance = ((values * calm).sum(1) / calm.sum(1) for values in (means - levels.dark[:, None], variances))
+
+    def floors_under(noise: torch.Tensor) -> torch.Tensor:
+        return (mean - 1.2 * (variance - noise**2).clamp(min=0).sqrt()).clamp(min=0) * dark_field
+
+    floors, noise = floors_under(levels.noise), levels.noise
+    # Frames that are mostly stray light show how much shot noise it brings.
+    even = (floors > mean / 2) & (floors > 2 * noise)
+    if even.sum() >= _EVEN_FRAMES:
+        per_unit = ((variance - noise**2) / mean)[even].quantile(0.25).clamp(min=0)
+        noise = (noise**2 + per_unit * floors).sqrt()
+    return floors_under(noise), noise

@@ -25,7 +25,7 @@ class Mosaic:
     """Add the tiles row by row."""
 
     def __init__(self, rows: Axis, columns: Axis, upsample: int, device: torch.device) -> None:
-        self.upsample, self._side = upsample, rows.side
+        self.axes, self.upsample, self._side = (rows, columns), upsample, rows.side
         self._starts = rows.starts, columns.starts
         self._weights = rows.weights(upsample).to(device), columns.weights(upsample).to(device)
         self._field = torch.zeros(rows.size * upsample, columns.size * upsample, dtype=torch.complex64, device=device)
@@ -34,8 +34,9 @@ class Mosaic:
         self._coarse: list[NDArray[Any]] = []
         self._turns: list[float] = []
 
-    def add(self, row: int, column: int, tile: torch.Tensor) -> None:
-        """Add the field of the tile at this place in the grid, turned to the phase of those already there."""
+    def add(self, tile: torch.Tensor) -> None:
+        """Add the next tile's field, turned to the phase of those already there."""
+        row, column = divmod(len(self._turns), len(self._starts[1]))
         (rows, tile_rows, row_weights), (columns, tile_columns, column_weights) = (
             self._span(0, row),
             self._span(1, column),

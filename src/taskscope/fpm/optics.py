@@ -53,6 +53,12 @@ class Optics:
         """(batch, mode, w, w): the Zernike modes on each pupil's grid."""
         return zernike_modes(self.coordinates[:, :, None], self.coordinates[:, None, :]).movedim(0, 1)
 
+    def misplaced(self, unscattered: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """(batch, frame): bright frames whose LED is far outside the aperture, and dark ones with it far inside."""
+        is_single = self.corners.shape[2] == 1
+        outside, inside = self.angles > 1 + 2 * RIM_WIDTH, self.angles < 1 - 2 * RIM_WIDTH
+        return (unscattered > 0.8) & outside & is_single, (unscattered == 0) & inside & is_single
+
     def illumination(self, side: int) -> torch.Tensor:
         """(batch, side, side): the curved wave that lights each tile. A solver can't tell it from the object."""
         offsets = torch.arange(side, device=self.pupil.device) / side - 0.5

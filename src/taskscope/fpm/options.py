@@ -34,8 +34,9 @@ class Options(Settings):
         free[SHIFT] = free[ROTATION] = self.calibrate
         free[HEIGHT], free[APERTURE] = self.calibrate and not self.fix_height, self.calibrate and not self.fix_na
         free[ZERNIKE] = self.recover_pupil
-        given = [SHIFT, ROTATION, PARALLAX, DEFOCUS], [self.shift_mm, self.rotation_deg, self.parallax, self.defocus_um]
-        for parameter, value in zip(*given, strict=True):
+        if self.shift_mm is not None:
+            corrections[SHIFT], free[SHIFT] = self.shift_mm, False
+        for parameter, value in ((ROTATION, self.rotation_deg), (PARALLAX, self.parallax), (DEFOCUS, self.defocus_um)):
             if value is not None:
                 corrections[parameter], free[parameter] = value, False
         return corrections, free

@@ -3,12 +3,12 @@
 import math
 import warnings
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 import torch
 
-from taskscope.core.arrays import Array, as_tensor, like, require_finite
+from taskscope.core.arrays import as_tensor, like, require_finite
 from taskscope.core.devices import choose_device
 from taskscope.core.errors import InputError, unknown_name
 from taskscope.fpm.instrument import Capture, Microscope, require_usable
@@ -17,7 +17,7 @@ from taskscope.fpm.projection import project
 from taskscope.fpm.readings import intensities, open_readings, require_real
 from taskscope.fpm.result import PoorFitWarning, Reconstruction
 
-Method = Literal["auto", "projection"]
+METHODS = "auto", "projection"
 MAX_FIELD_PIXELS = 1 << 30
 MAX_PASSES = 10_000
 _PROJECTION_PASSES = 10
@@ -28,7 +28,7 @@ _STALLED, _EXACT = 0.02, 1e-9
 
 def reconstruct(
     capture: Capture,
-    method: Method = "auto",
+    method: str = "auto",
     iterations: int | None = None,
     upsample: int | None = None,
     *,
@@ -46,8 +46,8 @@ def reconstruct(
     """
     if not isinstance(capture, Capture):
         raise InputError(f"Expected a Capture, found {type(capture).__name__}. Use fpm.Capture(frames, microscope).")
-    if method not in get_args(Method):
-        raise unknown_name("method", method, get_args(Method))
+    if method not in METHODS:
+        raise unknown_name("method", method, METHODS)
     settings = Options(**options)
     if method == "projection" and options:
         raise InputError(f"{next(iter(options))} is a setting of method 'auto'. Leave it out, or use 'auto'.")
@@ -65,7 +65,7 @@ def reconstruct(
         warnings.warn(message, PoorFitWarning, stacklevel=2)
     batch = tuple(capture.frames.shape[:-3])
 
-    def shaped(values: Any, axes: int) -> Array:
+    def shaped(values: Any, axes: int) -> Any:
         return like(values.reshape(batch + values.shape[-axes:]), capture.frames)
 
     return replace(

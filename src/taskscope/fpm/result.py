@@ -75,7 +75,7 @@ class Reconstruction:
 
     @property
     def amplitude(self) -> Array:
-        return abs(self.field)
+        return self.field.abs() if isinstance(self.field, torch.Tensor) else np.abs(self.field)
 
     @property
     def phase(self) -> Array:

@@ -17,6 +17,7 @@ from taskscope.fpm.optics import (
     HEIGHT,
     PARALLAX,
     PARAMETERS,
+    RIM_WIDTH,
     ROTATION,
     SHIFT,
     ZERNIKE,
@@ -29,6 +30,7 @@ from taskscope.fpm.tiles import Tiles
 _TRIAL = Plan(passes=4)
 # The score that a correction must gain to reach its bound. It holds still whatever the frames can't decide.
 _PRIOR = 0.03
+_WRONG_SIDE = 0.5
 _NEWTON_LENGTHS = np.array([0.5, 1.0, 1.7])
 _WORTHWHILE = 1e-3
 _NEGLIGIBLE = 2e-3
@@ -74,12 +76,12 @@ class Search:
         spectrum_side = 2 * self.microscope.synthetic_na * self.microscope.bins_per_na((self.tile.side,) * 2)[0]
         at_once = batch_size(64 * int(spectrum_side**2), self.tile.amplitudes.device)
         parts = np.array_split(trials, -(-len(trials) // at_once))
-        scores = torch.cat([self.solver(part).run(_TRIAL).score for part in parts]).nan_to_num(np.inf)
+        scores = torch.cat([self._score(part) for part in parts]).nan_to_num(np.inf)
         return np.asarray(scores.numpy(force=True) + _PRIOR * ((self.free * trials / self.bounds) ** 2).sum(1))
 
     def with_gains(self, corrections: Corrections) -> "Search":
         """The same search, with the gains that fit these optics best."""
-        return replace(self, gains=self.solver(corrections[None]).run(Plan(passes=7, gains=True)).gains[0])
+        return replace(self, gains=self.solver(corrections[None]).run(Plan(passes=14, step=0.7, gains=True)).gains[0])
 
     def scan(self, start: Corrections, parameters: Any, offsets: NDArray[Any]) -> Corrections:
         """The best of `start` and of `start` with each row of `offsets` added to `parameters`."""
@@ -120,6 +122,17 @@ class Search:
                 kept, without = self.scores(np.stack([start, undone]))
                 start = undone if without < kept + _NEGLIGIBLE else start
         return start
+
+    def _score(self, trials: Corrections) -> torch.Tensor:
+        solver = self.solver(trials).run(_TRIAL)
+        if self.microscope.leds.patterns is not None:
+            return solver.score
+        # The optics move the rim for each LED that is on the wrong side of it, so that has to cost something here.
+        angles, unscattered = solver.optics.angles[:, solver.order], self.tile.unscattered[:, solver.order]
+        misplaced = torch.where(angles > 1, unscattered, 1 - unscattered) * ((angles - 1) / RIM_WIDTH).square().clamp(
+            max=1
+        )
+        return solver.score + _WRONG_SIDE * misplaced.mean(1)
 
     def _moved(self, start: Corrections, moves: Corrections) -> Corrections:
         trials = start + moves

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 import torch
 
-from taskscope.fpm.optics import Optics
+from taskscope.fpm.optics import RIM_WIDTH, Optics
 from taskscope.fpm.sweep import Sums, Views, sweep
 from taskscope.fpm.tiles import Tiles
 from taskscope.fpm.windows import resize_spectrum, to_field, to_spectrum
 
 _SETTLING_PASSES = 2
-_STALLED = 0.03
+_STALLED = 0.08
 _LAST_STEP = 0.1
 _TRUSTED_RESIDUAL = 3.0
+_FAULTY = 0.01
 _PUPIL_BLUR = 0.07
 _PUPIL_MOMENTUM = 0.5
 _LARGEST_TRANSMISSION = 1.3
@@ -53,7 +54,9 @@ class Solver:
         ones = tiles.means.new_ones(len(self.pupil), tiles.means.shape[1])
         self.gains = self._first_gains = ones if gains is None else ones * gains
         self.backgrounds = ones * (tiles.offsets + tiles.floors)
-        self.trust = self._weights = ones * weights
+        self.trust = self._weights = weights * torch.where(
+            torch.logical_or(*optics.misplaced(tiles.unscattered)), _FAULTY, ones
+        )
         self.errors = ones
         """(batch, frame): the mean squared amplitude error in the last pass."""
         self.explained = ones
@@ -63,7 +66,9 @@ class Solver:
         self._passes = torch.zeros_like(self.steps, dtype=torch.int64)
         self._pupil_velocity = torch.zeros_like(self.pupil)
         self._visited = torch.zeros_like(ones[0]).index_fill_(0, order, 1)
-        unscattered = tiles.unscattered[:, order].expand(len(ones), -1)
+        # Far outside the aperture, a bright frame only had a longer exposure.
+        self._unscattered = tiles.unscattered * ((optics.angles < 1 + 2 * RIM_WIDTH) | (optics.corners.shape[2] > 1))
+        unscattered = self._unscattered[:, order]
         self._bright = unscattered == unscattered.amax(1, keepdim=True)
 
     @property
@@ -142,18 +147,18 @@ class Solver:
         if plan.gains:
             self._correct_gains(by_predicted - self.backgrounds * over_predicted, confidence, active)
         if plan.stray_light:
-            change = active * confidence * (tiles.unscattered == 0) * over_predicted / tiles.inverse_means
+            change = active * confidence * (self._unscattered == 0) * over_predicted / tiles.inverse_means
             self.backgrounds = torch.minimum(self.backgrounds + change, tiles.means).clamp(min=0)
 
     def _correct_gains(self, slope: torch.Tensor, confidence: torch.Tensor, active: torch.Tensor) -> None:
-        tiles, dark_field = self.tiles, self.tiles.unscattered == 0
+        tiles, dark_field = self.tiles, self._unscattered == 0
         signal = (tiles.means - self.backgrounds).clamp(min=0)
         change = (2 * slope / (signal**2 / (tiles.means + _TINY) + 4 * self.errors + _TINY)).clamp(-0.7, 0.7)
         # Dark-field frames too faint to tell their own gain follow the others, which were likely exposed alike.
         common = (change * confidence * dark_field).sum(1, keepdim=True) / (
             (confidence * dark_field).sum(1, keepdim=True) + 1
         )
-        confidence = torch.maximum(confidence, (tiles.unscattered == 1) * self.trust)
+        confidence = torch.maximum(confidence, (self._unscattered == 1) * self.trust)
         gains = self.gains * (active * torch.lerp(common * dark_field, change, confidence)).exp()
         # Left alone, all gains would drift together, and the object's brightness the other way.
         scale = ((gains[:, self.order].log() * self._bright).sum(1) / self._bright.sum(1)).exp()

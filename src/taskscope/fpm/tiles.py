@@ -1,11 +1,15 @@
 """Square tiles cut from the frames, ready for a solver."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import lru_cache
+from itertools import groupby
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 
-from taskscope.fpm.levels import Levels, bright_field_weights, unscattered_share
+from taskscope.fpm.levels import Levels, bright_field_weights, stray_light, unscattered_share
 from taskscope.fpm.readings import Readings, intensities, padded
 from taskscope.fpm.sweep import UNKNOWN
 
@@ -43,11 +47,11 @@ class Tiles:
     def side(self) -> int:
         return self.amplitudes.shape[-1]
 
-    def __len__(self) -> int:
-        return len(self.amplitudes)
-
-    def __getitem__(self, part: slice) -> "Tiles":
-        return Tiles(*(getattr(self, field.name)[part] for field in fields(self)))
+    @classmethod
+    def joined(cls, parts: Sequence["Tiles"]) -> "Tiles":
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +77,20 @@ class TileCutter:
     def cut_one(self, corner: tuple[int, int], side: int, border: int) -> Tiles:
         return self.cut(self.band(corner[0], side), corner[0], [corner[1]], border)
 
+    def batches(self, corners: Sequence[tuple[int, int]], side: int, border: int, size: int) -> Iterator[Tiles]:
+        """The tiles at `corners`, which go row by row, `size` at a time."""
+        band = lru_cache(maxsize=1)(self.band)
+        for first in range(0, len(corners), size):
+            rows = groupby(corners[first : first + size], key=lambda corner: corner[0])
+            yield Tiles.joined([self.cut(band(top, side), top, [left for _, left in row], border) for top, row in rows])
+
+    def middles_mm(self, corners: ArrayLike, side: int) -> NDArray[np.float64]:
+        """Where the middles of tiles lie, from the middle of the field."""
+        capture = self.readings.capture
+        return np.multiply(
+            np.add(corners, np.subtract(side, capture.frame_shape) / 2), capture.microscope.pixel_um / 1e3
+        )
+
     def _pixels(self, axis: int, first: int, side: int, border: int) -> tuple[torch.Tensor, slice]:
         """Which row or column of the frames each of a tile's shows, and the part of the tile that is known."""
         size = self.readings.capture.frame_shape[axis]
@@ -90,12 +108,12 @@ class TileCutter:
         sample = values[:, known_rows, known_columns][:, ::stride, ::stride].flatten(1)
         means = sample.mean(1) - levels.dark
         unscattered = unscattered_share(means, capture.microscope)
-        floors = (
-            _stray_light(values[:, known_rows, known_columns], levels, self._block_px)
-            * (unscattered == 0)
-            * self.stray_light
-        )
-        offsets = (levels.noise / levels.bright).clamp(min=_SMALLEST_OFFSET)
+        floors, noise = torch.zeros_like(means), levels.noise
+        if self.stray_light:
+            floors, noise = stray_light(
+                values[:, known_rows, known_columns], unscattered == 0, levels, capture.microscope
+            )
+        offsets = (noise / levels.bright).clamp(min=_SMALLEST_OFFSET)
         shifts = (offsets * (1 - _NOISE_THRESHOLD) - levels.dark / levels.bright)[:, None]
 
         torch.add(shifts[..., None], values, alpha=1 / levels.bright, out=out).clamp_(min=0)
@@ -112,12 +130,6 @@ class TileCutter:
         floors = floors / levels.bright
         return [start, pixels, unscattered, floors, offsets, sample.mean(1), variances, inverse_means, saturated]
 
-    @property
-    def _block_px(self) -> int:
-        """A few speckles wide."""
-        microscope = self.readings.capture.microscope
-        return round(3.5 * microscope.wavelength_um / (microscope.na * microscope.pixel_um))
-
     def _start(self, frames: torch.Tensor, unscattered: torch.Tensor) -> torch.Tensor:
         microscope = self.readings.capture.microscope
         if microscope.leds.patterns is not None:
@@ -131,15 +143,3 @@ class TileCutter:
         saturated = raw[frames] >= self.readings.saturation
         amplitudes[frames] *= 1 - 2 * saturated
         return saturated.sum() / raw.numel()
-
-
-def _stray_light(frames: torch.Tensor, levels: Levels, block_px: int) -> torch.Tensor:
-    """(frame,): light that is even. Scattered light is speckle, which varies by at least its own mean."""
-    side = min(block_px, *frames.shape[1:])
-    stride = max(side, min(frames.shape[1:]) // 6)
-    blocks = frames.unfold(1, side, stride).unfold(2, side, stride).flatten(3).flatten(1, 2)
-    means = blocks.mean(2)
-    variances = (blocks - means[..., None]).square_().mean(2)
-    speckle = (variances - levels.noise[:, None] ** 2).clamp(min=0).sqrt()
-    weights = ((variances.amin(1, keepdim=True) + 1e-30) / (variances + 1e-30)) ** 2
-    return (((means - 1.2 * speckle) * weights).sum(1) / weights.sum(1) - levels.dark).clamp(min=0)
