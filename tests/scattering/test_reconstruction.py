@@ -95,6 +95,13 @@ def test_uncalibrated_fields_are_not_explained(small_scanner, blobs):
         assert not reconstruct(Measurement(-1j * field, small_scanner), iterations=3).explained
 
 
+def test_an_object_beyond_the_domain_does_not_pass_for_noise(small_scanner):
+    field = simulate(0.1 * (LEFT + RIGHT), small_scanner, snr_db=20).field
+    with pytest.warns(PoorFitWarning, match="lies within size_m"):
+        result = reconstruct(Measurement(field, small_scanner.replace(size_m=0.015, pixels=12)), iterations=3)
+    assert result.noise == pytest.approx(0.1, rel=0.4)
+
+
 def test_a_batch_equals_a_loop_and_keeps_its_kind(small_scanner, blobs):
     truth = torch.from_numpy(blobs(3) * np.float32([0.4, 0, 0.01])[:, None, None])
     data = simulate(truth[:, None], small_scanner, snr_db=20)

@@ -172,6 +172,7 @@ def test_bad_contrast_is_refused(small_scanner, contrast, message):
         ({"missing_pairs": [(3, 0)]}, "there are 3 transmitters"),
         ({"background_permittivity": 2 - 1j}, "lossy medium as"),
         ({"transmitters": 4000, "wavelength_m": [0.01] * 200}, "the limit is 268,435,456"),
+        ({"wavelength_m": [0.01, -1]}, "a length greater than 0"),
         ({"transmitters": 0}, "from 1 to"),
         ({"wavelenght_m": 1}, "Did you mean 'wavelength_m'"),
     ],
@@ -179,6 +180,11 @@ def test_bad_contrast_is_refused(small_scanner, contrast, message):
 def test_bad_scanners_are_refused(changes, message):
     with pytest.raises(InputError, match=message):
         ring(20, **changes)
+
+
+def test_a_background_that_swallows_the_wave_is_refused():
+    with pytest.raises(InputError, match="absorbs the whole wave"):
+        simulate(np.zeros((20, 20)), ring(20, background_permittivity=1 + 0.5j))
 
 
 def test_scanners_pickle_and_measurements_check_their_shape(small_scanner):

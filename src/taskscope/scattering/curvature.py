@@ -19,7 +19,7 @@ class CosineBasis:
     def __init__(self, like: torch.Tensor) -> None:
         shape, device = like.shape[-2:], like.device
         self._rows, self._columns = (_cosines(side, device) for side in shape)
-        down, across = (2 - 2 * torch.cos(torch.arange(side, device=device) * math.pi / side) for side in shape)
+        down, across = (2 - 2 * torch.cos(torch.arange(side).to(like) * math.pi / side) for side in shape)
         self.laplacian = down[:, None] + across
 
     def analyse(self, maps: torch.Tensor) -> torch.Tensor:

@@ -13,13 +13,22 @@ Lengths are in metres. x runs right and y up from the middle of the domain, and 
 
 import cmath
 import math
+import reprlib
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, Field, PositiveFloat, field_validator, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from taskscope.core.arrays import Array, as_tensor, require_finite
 from taskscope.core.errors import InputError
@@ -34,25 +43,29 @@ MAX_ANTENNAS = 4096
 # Antennas times pixels times wavelengths. Either limit stands for a table of a few gigabytes.
 _MAX_TABLE = {"transmitter": 1 << 28, "receiver": 1 << 30}
 
-_FromArray = BeforeValidator(lambda value: value.tolist() if hasattr(value, "tolist") else value)
-_Positions = Annotated[tuple[tuple[float, float], ...], _FromArray, Field(repr=False)]
+_EXPECTED = {
+    "wavelength_m": "a length greater than 0, or a list of them",
+    "pixels": "a whole number, or the rows and columns",
+    "missing_pairs": "a list of (transmitter, receiver) indices",
+}
+_Positions = Annotated[tuple[tuple[float, float], ...], Field(repr=False)]
 
 
 class Scanner(Settings):
     """A grid of square pixels centred on the origin, and the antennas round it."""
 
-    wavelength_m: Annotated[PositiveFloat | tuple[PositiveFloat, ...], _FromArray]
+    wavelength_m: PositiveFloat | tuple[PositiveFloat, ...]
     """In vacuum. A list of them gives the fields a frequency axis."""
     size_m: PositiveFloat
     """The domain's longer side."""
-    pixels: Annotated[int | tuple[int, int], _FromArray]
+    pixels: int | tuple[int, int]
     """A side of the grid, or its rows and columns."""
     transmitters_m: _Positions
     """(x, y) of each transmitter. A plane wave arrives from that direction, with the value 1 at the origin."""
     receivers_m: _Positions
     wave: Literal["line", "plane"] = "line"
     background_permittivity: complex = 1 + 0j
-    missing_pairs: Annotated[tuple[tuple[int, int], ...], _FromArray, Field(repr=False)] = ()
+    missing_pairs: Annotated[tuple[tuple[int, int], ...], Field(repr=False)] = ()
     """The (transmitter, receiver) indices that are not measured."""
 
     @classmethod
@@ -119,10 +132,23 @@ class Scanner(Settings):
         """The longer side of a grid over the same domain with this many pixels to the shortest wave."""
         return math.ceil(max(self.shape) * pixels_per_wavelength / self.pixels_per_wavelength)
 
+    @field_validator("wavelength_m", "pixels", "transmitters_m", "receivers_m", "missing_pairs", mode="wrap")
+    @classmethod
+    def _take_arrays(cls, value: Any, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        try:
+            return validate(value)
+        except ValidationError:
+            expected = _EXPECTED.get(str(info.field_name), "an (x, y) for each antenna, in the shape (antenna, 2)")
+            raise InputError(f"found {reprlib.repr(value)}, but it should be {expected}.") from None
+
     @field_validator("background_permittivity", mode="before")
     @classmethod
     def _check_background(cls, value: Any) -> complex:
-        permittivity = complex(**value) if isinstance(value, dict) else complex(value)  # JSON holds its two parts.
+        try:
+            permittivity = complex(**value) if isinstance(value, dict) else complex(value)  # JSON holds its two parts.
+        except (TypeError, ValueError):
+            raise InputError(f"found {value!r}, but it should be a real or complex number.") from None
         if not (cmath.isfinite(permittivity) and permittivity.real > 0 and permittivity.imag >= 0):
             raise InputError(
                 f"{value} needs a real part above 0 and an imaginary part of 0 or more. "

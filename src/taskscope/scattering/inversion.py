@@ -21,8 +21,9 @@ _HOP_RATIO = 1.3
 _NOISE_ALLOWANCE = 1.25
 # The least model error that is allowed for, and what is allowed where the noise can't be measured.
 _GRID_ERROR, _BLIND_ERROR = 0.05, 0.3
+_NOTHING_EXPLAINED = 0.9
 _GAIN_SHARE = 0.02
-_SCANNED_PHASES_RAD = torch.arange(-4.0, 12.5, 0.75)
+_SCANNED_PHASES_RAD = torch.arange(-4.0, 12.5, 0.75, dtype=torch.float32)
 
 
 class Problem(NamedTuple):
@@ -45,13 +46,13 @@ class Problem(NamedTuple):
     def noise(self) -> torch.Tensor:
         """(sample,): the norm of the white noise over the data's. NaN where the receivers are too few to tell."""
         parts = [excess(self.data[:, index], operators) for index, operators in enumerate(self.by_frequency)]
-        energies = torch.stack([part.variance() * part.pairs for part in parts], 1)
+        energies = torch.stack([part.variance * part.pairs for part in parts], 1)
         return relative_norm(energies.sum(1, keepdim=True), self.data)[:, 0]
 
     def expected_misfit(self) -> torch.Tensor:
         """(sample,): the largest misfit that noise and the model's own error account for."""
         variance = _NOISE_ALLOWANCE * self.noise().square() + max(self.model_error, _GRID_ERROR) ** 2
-        return variance.sqrt().nan_to_num(max(self.model_error, _BLIND_ERROR))
+        return variance.sqrt().nan_to_num(max(self.model_error, _BLIND_ERROR)).clamp(max=_NOTHING_EXPLAINED)
 
 
 def problems(measurement: Measurement) -> list[Problem]:

@@ -68,7 +68,7 @@ class Misfit:
 
     def white_variance(self) -> torch.Tensor:
         """The share of `value` for each of `count` that white noise accounts for. Infinite where that is unknown."""
-        noise = torch.stack([part.variance() for part in self._excesses], 1) * self._weights.new_tensor(self._counts)
+        noise = torch.stack([part.variance for part in self._excesses], 1) * self._weights.new_tensor(self._counts)
         return (noise * self._weights).sum(1).nan_to_num(torch.inf).view(-1, 1, 1, 1) / self.count
 
     def balance(self, residual: torch.Tensor) -> None:

@@ -14,6 +14,7 @@ from taskscope.scattering.operators import Operators
 _REACH = 1e-3
 _SOURCES_PER_WAVELENGTH = 3
 _FEWEST_DIMENSIONS = 50
+_MEDIAN_MARGIN = 1.3
 
 
 class Excess(NamedTuple):
@@ -25,21 +26,30 @@ class Excess(NamedTuple):
     """Its number of complex dimensions, which is 0 where the receivers are few."""
     pairs: int
     """The number of complex dimensions in all."""
-
-    def variance(self) -> torch.Tensor:
-        """(sample,): the variance of the white noise in one pair. NaN where there is too little to tell from."""
-        return self.energy / (self.dimensions if self.dimensions >= _FEWEST_DIMENSIONS else math.nan)
+    variance: torch.Tensor
+    """(sample,): the variance of the white noise in one pair. NaN where there is too little to tell from."""
 
 
 def excess(field: torch.Tensor, operators: Operators) -> Excess:
     """Split it from `field` (sample, transmitter, receiver)."""
-    total, count, pairs = field.real.new_zeros(len(field)), 0, 0
+    total, dimensions, pairs, periodograms = field.real.new_zeros(len(field)), 0, 0, []
     for views, receivers, span in _spans(operators):
         heard = field[:, views][..., receivers]
-        total += energy(heard - heard @ span.mH @ span)
-        count += len(views) * (len(receivers) - len(span))
+        outside = heard - heard @ span.mH @ span
+        total += energy(outside)
+        dimensions += len(views) * (len(receivers) - len(span))
         pairs += len(views) * len(receivers)
-    return Excess(total, count, pairs)
+        passed = 1 - _power(span).sum(0)
+        periodograms.append((_power(outside) / passed)[..., passed > 0.2].flatten(1))
+    if (periodogram := torch.cat(periodograms, 1)).shape[1] < _FEWEST_DIMENSIONS or dimensions < _FEWEST_DIMENSIONS:
+        return Excess(total, dimensions, pairs, torch.full_like(total, math.nan))
+    # An object that reaches beyond the domain adds to the excess too, but in few of the harmonics along the receivers.
+    typical = periodogram.median(1).values / math.log(2)
+    return Excess(total, dimensions, pairs, torch.minimum(total / dimensions, _MEDIAN_MARGIN * typical))
+
+
+def _power(fields: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(torch.fft.fft(fields, norm="ortho")).square().sum(-1)
 
 
 def energy(fields: torch.Tensor) -> torch.Tensor:

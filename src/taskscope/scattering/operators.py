@@ -5,8 +5,12 @@ from functools import lru_cache
 
 import torch
 
+from taskscope.core.errors import InputError
 from taskscope.scattering.green import Grid, incident_field, receiver_factors
 from taskscope.scattering.instrument import Scanner
+
+# Single precision has to hold the squares of the fields.
+_FAINTEST = 1e-11
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +55,16 @@ def operators_for(scanner: Scanner, dtype: torch.dtype, device: torch.device) ->
 def _operators(scanner: Scanner, dtype: torch.dtype, device: torch.device) -> Operators:
     (wavenumber,), (x, y) = scanner.wavenumbers_per_m, scanner.coordinates_m()
     from_rows, from_columns, to_receivers = receiver_factors(scanner, wavenumber, max(torch.finfo(dtype).eps, 1e-12))
+    incident = incident_field(scanner, wavenumber, x, y[:, None])
+    if wavenumber.imag and abs(incident).max() * abs(to_receivers).max() < _FAINTEST:
+        raise InputError(
+            f"A background permittivity of {scanner.background_permittivity:g} absorbs the whole wave between the "
+            "antennas and the domain. Move them closer, or lower its imaginary part."
+        )
     return Operators(
         scanner,
         wavenumber,
-        torch.from_numpy(incident_field(scanner, wavenumber, x, y[:, None])).to(device, dtype)[None],
+        torch.from_numpy(incident).to(device, dtype)[None],
         torch.from_numpy(scanner.measured()).to(device),
         torch.from_numpy(from_rows).to(device, dtype.to_real()).contiguous(),
         torch.from_numpy(from_columns).to(device, dtype).contiguous(),
