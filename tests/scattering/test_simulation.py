@@ -123,6 +123,15 @@ def test_gradients_pass_gradcheck(dtype):
     assert torch.autograd.gradcheck(lambda maps: 1e4 * simulate(maps, scanner).field, contrast)
 
 
+def test_double_precision_equals_pytorch(small_scanner, blobs):
+    contrast = torch.from_numpy(blobs(3) * np.array([0.4, 0, 1e-3])[:, None, None])
+    field = simulate(contrast, small_scanner).field
+    with use_backend("torch"):
+        assert error(field, simulate(contrast, small_scanner).field) < 1e-11
+    with pytest.raises(ConvergenceError):
+        simulate(contrast, small_scanner, max_iterations=2)
+
+
 def test_single_precision_gradients_match_double(small_scanner, blobs):
     gradients = []
     for dtype in (torch.float32, torch.float64):

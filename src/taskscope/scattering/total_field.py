@@ -3,6 +3,7 @@
 The hot unit is one iteration, with its two convolutions. Its plain PyTorch form is here.
 """
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Protocol
@@ -18,6 +19,7 @@ from taskscope.scattering.green import Grid, circular_spectrum
 # The solver's vectors, and the padded copies that the FFTs make.
 _MAPS_PER_SYSTEM = 24
 _CPU_BYTES = 32 << 20
+_SINGLE_REACH = 5e-6
 # The work of its matrix products grows with the cube of the side, so FFTs overtake it.
 _LONGEST_TRITON_SIDE = 256
 
@@ -59,6 +61,8 @@ def total_field(
 
     Returns the fields (sample, view, H, W), and each one's outcome with its residual as a fraction of its source.
     """
+    if contrast.dtype == torch.complex128 and guess is None and choose_backend(contrast) != "torch":
+        return _refined(grid, contrast, sources, accuracy)
     equation = _equation(grid, contrast)
     shape = len(contrast), *sources.shape[1:]
     fields = (contrast.new_empty(shape) if guess is None else guess).view(-1, *grid.shape)
@@ -85,6 +89,38 @@ def _solve(
     outcome = bicgstab(partial(equation.iterate, owners=owners), solution, residual, target, accuracy.max_iterations)
     equation.unpack(solution, maps)
     return outcome._replace(residual_norm=outcome.residual_norm / source_norm)
+
+
+def _refined(
+    grid: Grid, contrast: torch.Tensor, sources: torch.Tensor, accuracy: Accuracy
+) -> tuple[torch.Tensor, Outcome]:
+    """Double precision from the single-precision kernels: each round solves for the exact residual of the last."""
+    exact, single = TorchEquation(grid, contrast), contrast.to(torch.complex64)
+    shape = len(contrast), *sources.shape[1:]
+    residual = sources.expand(shape).flatten(2).clone(memory_format=torch.contiguous_format)
+    fields, source_norm = torch.zeros_like(residual), norms(residual).clamp(min=torch.finfo(torch.float64).tiny)
+    owners = torch.arange(len(contrast), device=contrast.device).repeat_interleave(shape[1])
+    rounds = math.ceil(math.log(accuracy.tolerance) / math.log(_SINGLE_REACH))
+    rough = Accuracy(accuracy.tolerance ** (1 / rounds) / 2, accuracy.max_iterations)
+    iterations = torch.zeros_like(source_norm, dtype=torch.int64)
+    for _ in range(2 * rounds + 1):
+        length = norms(residual)[..., None]
+        if not (is_open := length > accuracy.tolerance * source_norm[..., None]).any():
+            break
+        unit = (residual / length).where(is_open, 0).to(torch.complex64)
+        rough_field, outcome = total_field(grid, single, unit.view(shape), rough)
+        correction = rough_field.flatten(2) * length
+        fields += correction
+        iterations += outcome.iterations
+        for part in zip(
+            *(x.split(exact.batch_size) for x in (residual.flatten(0, 1), correction.flatten(0, 1), owners)),
+            strict=True,
+        ):
+            exact.subtract(*part)
+        if not outcome.converged.all():
+            break
+    relative = norms(residual) / source_norm
+    return fields.view(shape), Outcome(relative, iterations, relative <= accuracy.tolerance)
 
 
 def _equation(grid: Grid, contrast: torch.Tensor) -> Equation:
