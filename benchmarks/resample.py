@@ -91,7 +91,8 @@ def fsmr_rows() -> Iterator[Row]:
         ),
     ):
         # One block in the middle, scaled up to the blocks that hold a part of the picture.
-        block = partial(numpy_fsmr.model_block, points, image[0].ravel().astype(float), 112, 112)
+        near = (np.abs(points - 115.5) < numpy_fsmr.SUPPORT).all(1)
+        block = partial(numpy_fsmr.model_block, points[near], image[0].ravel()[near].astype(float), 112, 112)
         on_target = ((points > -0.5) & (points < 223.5)).all(1)
         blocks = 3 * len(np.unique((points[on_target] + 0.5) // numpy_fsmr.BLOCK, axis=0))
         baseline, expected = seconds(block, repeats=3) * blocks, block().clip(0, 255)

@@ -5,29 +5,28 @@ import numpy as np
 BLOCK, SUPPORT, BASIS, PRIOR, GAIN = 8, 16, 32, 0.93, 0.5
 
 
-def cosines(down, across):
-    """(wave, sample) at these offsets from the block's centre."""
-    rows, columns = (np.cos(np.pi * np.arange(BASIS)[:, None] * (each + BASIS / 2) / BASIS) for each in (down, across))
-    return (rows[:, None] * columns).reshape(BASIS * BASIS, -1)
+def cosines(offsets):
+    """(frequency, sample) along one axis, at these offsets from the block's centre."""
+    return np.cos(np.pi * np.arange(BASIS)[:, None] * (offsets + BASIS / 2) / BASIS)
 
 
 def model_block(points, values, top, left, iterations=1000):
     """The target's block at (top, left), from `values` at the (n, 2) `points`."""
     offsets = points - np.array([top, left]) - (BLOCK - 1) / 2
     near = (np.abs(offsets) < SUPPORT / 2).all(1)
-    waves, mean = cosines(*offsets[near].T), values[near].mean()
-    residual, coefficients = values[near] - mean, np.zeros(len(waves))
-    norms = (waves**2).sum(1)
+    (rows, columns), mean = map(cosines, offsets[near].T), values[near].mean()
+    residual, coefficients = values[near] - mean, np.zeros((BASIS, BASIS))
+    norms = rows**2 @ (columns**2).T
     norms[norms < 1e-4 * near.sum()] = np.inf
-    priors = PRIOR ** np.hypot(*np.indices((BASIS, BASIS))).ravel()
+    priorities = PRIOR ** np.hypot(*np.indices((BASIS, BASIS))) / norms
     for _ in range(iterations):
-        projections = waves @ residual
-        best = np.argmax(priors * projections**2 / norms)
+        projections = (rows * residual) @ columns.T
+        best = divmod(np.argmax(priorities * projections**2), BASIS)
         amount = GAIN * projections[best] / norms[best]
         coefficients[best] += amount
-        residual -= amount * waves[best]
-    pixels = np.indices((BLOCK, BLOCK)).reshape(2, -1) - (BLOCK - 1) / 2
-    return (coefficients @ cosines(*pixels)).reshape(BLOCK, BLOCK) + mean
+        residual -= amount * rows[best[0]] * columns[best[1]]
+    pixels = cosines(np.arange(BLOCK) - (BLOCK - 1) / 2)
+    return pixels.T @ coefficients @ pixels + mean
 
 
 def rotated_points(side, degrees):

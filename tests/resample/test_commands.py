@@ -62,6 +62,14 @@ def test_nothing_is_overwritten_unasked(cli, tree):
     np.testing.assert_array_equal(read_image(source / "a.png"), pictures["a.png"])
 
 
+def test_a_format_that_cannot_be_written_gains_a_suffix(cli, tmp_path):
+    (tmp_path / "in").mkdir()
+    Image.new("L", (9, 9), 77).save(tmp_path / "in/a.pgm")
+    finished = cli("resample", "resize", tmp_path / "in", "-o", tmp_path / "out", "--size", 4)
+    assert "a.pgm.png" in finished.stderr
+    np.testing.assert_array_equal(read_image(tmp_path / "out/a.pgm.png"), np.full((1, 4, 4), 77))
+
+
 def test_transparent_colour_does_not_bleed(cli, tmp_path):
     pixels = np.zeros((4, 16, 16), np.uint8)
     pixels[[0, 3], :, :7], pixels[1, :, 7:] = 255, 255

@@ -1,11 +1,9 @@
 """Resample an image file or a folder tree of them, keeping names, channels and bit depth."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 
 from taskscope import __version__
@@ -13,10 +11,11 @@ from taskscope.core.arrays import as_tensor
 from taskscope.core.errors import InputError
 from taskscope.core.progress import progress
 from taskscope.core.resize.pixels import to_type, working_type
-from taskscope.io.guards import existing
-from taskscope.io.images import decode_file, find_images, require_writable, write_image
+from taskscope.io.guards import counted, existing, listed
+from taskscope.io.images import decode_file, find_images, require_writable, writable_name, write_image
+from taskscope.io.pixels import Decoded
 from taskscope.io.results import result_file, results_folder
-from taskscope.kernels.threads import thread_count
+from taskscope.io.threads import map_in_threads
 
 Operation: TypeAlias = Callable[[torch.Tensor, Path], torch.Tensor]
 """Maps the (C, H, W) pixels of the file with this name, relative to the source."""
@@ -36,45 +35,48 @@ def process(
 
     `request` names the operation and its settings, and is returned with what was done.
     """
-    source, out, notes = existing(source), out.expanduser(), list[str]()
-    if source.is_dir():
-        paths, notes = find_images(source, recursive=True)
-        # Results that an earlier run left inside the source are not part of it.
-        inside = source.resolve() in out.resolve().parents
-        names = [path.relative_to(source) for path in paths if not (inside and out.resolve() in path.resolve().parents)]
-        for name in names:
-            require_writable(name, np.dtype(np.uint8), 1)
-        with results_folder(
-            out, request=request, inputs=[source, *other_inputs], force=force, names=map(str, names)
-        ) as folder:
-            _in_parallel(lambda name: _process_file(source / name, folder / name, name, operation, device), names)
-    else:
-        names = [Path(source.name)]
-        target = out if out.suffix and not out.is_dir() else out / source.name
-        with result_file(target, request=request, inputs=[source, *other_inputs], force=force) as temporary:
-            _process_file(source, temporary, names[0], operation, device)
+    source, out = existing(source), out.expanduser()
+    inputs = [source, *other_inputs]
+
+    def write(decoded: Decoded, path: Path, name: Path, target: Path) -> None:
+        pixels = as_tensor(decoded.pixels).to(device)
+        try:
+            result = _through_alpha(pixels, name, operation) if decoded.has_alpha else operation(pixels, name)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        write_image(target, result.numpy(force=True), has_alpha=decoded.has_alpha)
+
+    if not source.is_dir():
+        decoded, name = decode_file(source), Path(source.name)
+        target = out if out.suffix and not out.is_dir() else out / _result_name(name, decoded)
+        require_writable(target, decoded.pixels.dtype, len(decoded.pixels))
+        with result_file(target, request=request, inputs=inputs, force=force) as temporary:
+            write(decoded, source, name, temporary)
+        return {"version": __version__, **request, "images": 1}
+
+    paths, notes = find_images(source, recursive=True)
+    # Results that an earlier run left inside the source are not part of it.
+    inside = source.resolve() in out.resolve().parents
+    names = [path.relative_to(source) for path in paths if not (inside and out.resolve() in path.resolve().parents)]
+
+    def convert(name: Path) -> Path:
+        decoded = decode_file(source / name)
+        if (result := _result_name(name, decoded)) != name and (source / result).exists():
+            raise InputError(f"{source / name} would be written as {result.name}, which is taken. Rename one of them.")
+        write(decoded, source / name, name, folder / result)
+        advance(1)
+        return result
+
+    destination = results_folder(out, request=request, inputs=inputs, force=force, names=map(str, names))
+    with destination as folder, progress("Resampling", len(names)) as advance:
+        renamed = [result for name, result in zip(names, map_in_threads(convert, names), strict=True) if result != name]
+    if renamed:
+        notes.append(f"Added a suffix to {counted(len(renamed), 'file')}, to keep the pixels: {listed(renamed)}.")
     return {"version": __version__, **request, "images": len(names), "notes": notes}
 
 
-def _in_parallel(work: Callable[[Path], None], names: list[Path]) -> None:
-    pool = ThreadPoolExecutor(thread_count())
-    try:
-        with progress("Resampling", len(names)) as advance:
-            for _ in pool.map(work, names):
-                advance(1)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _process_file(path: Path, target: Path, name: Path, operation: Operation, device: torch.device) -> None:
-    decoded = decode_file(path)
-    require_writable(target, decoded.pixels.dtype, len(decoded.pixels))
-    pixels = as_tensor(decoded.pixels).to(device)
-    try:
-        result = _through_alpha(pixels, name, operation) if decoded.has_alpha else operation(pixels, name)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    write_image(target, result.numpy(force=True), has_alpha=decoded.has_alpha)
+def _result_name(name: Path, decoded: Decoded) -> Path:
+    return writable_name(name, decoded.pixels.dtype, len(decoded.pixels))
 
 
 def _through_alpha(pixels: torch.Tensor, name: Path, operation: Operation) -> torch.Tensor:
@@ -82,9 +84,10 @@ def _through_alpha(pixels: torch.Tensor, name: Path, operation: Operation) -> to
     values = pixels.to(working_type(pixels.dtype))
     if values[-1].min() == values[-1].max():
         return operation(pixels, name)
-    result = operation(torch.cat([values[:-1] * values[-1:], values[-1:]]), name)
-    colour, alpha = result[:-1], result[-1:]
-    return to_type(torch.cat([(colour / alpha).where(alpha > 0, 0), alpha.clamp(min=0)]), pixels.dtype)
+    opaque = 1 if pixels.is_floating_point() else torch.iinfo(pixels.dtype).max
+    result = operation(torch.cat([values[:-1] * (values[-1:] / opaque), values[-1:]]), name)
+    colour, alpha = result[:-1], result[-1:].clamp(min=0)
+    return to_type(torch.cat([(colour * (opaque / alpha)).where(alpha > 0, 0), alpha]), pixels.dtype)
 
 
 def known_pixels(pixels: torch.Tensor, name: Path, masks: Path | None, *, light_is_known: bool) -> torch.Tensor:

@@ -23,7 +23,7 @@ from taskscope.resample.instrument import GREY_LEVELS
 from taskscope.resample.lattice_pursuit import SIDE, Dictionary, pursue
 
 BASIS = 2 * SIDE
-DECAY = 0.85
+DECAY = 0.9
 PRIOR = 0.85
 GAIN = 1.0
 TOLERANCE = 0.01
@@ -76,6 +76,9 @@ def _fitting(window: Window) -> tuple[Doubles, Doubles, Doubles]:
 @lru_cache(maxsize=256)
 def _analysis(window: Window, length: int, solved: bool) -> Taps:
     starts = np.arange(0, length, window.block) - window.margin
+    if len(starts) % 8 == 0:
+        # Rows that lie a power of two apart evict each other from the cache, so add a block that nothing reads.
+        starts = np.append(starts, starts[-1])
     return mirrored_taps(starts.repeat(BASIS), np.tile(_fitting(window)[solved], (len(starts), 1)), length)
 
 

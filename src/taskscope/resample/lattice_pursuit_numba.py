@@ -22,9 +22,9 @@ _RESIDUALS, _SUMS, _LIMITS = 0, _TURNS * WAVES, 2 * _TURNS * WAVES
 
 
 @inline
-def _keep(work: Floats, slot: int, residual: Vector, numbers: Vector, keys: NDArray[np.int32], turn: int) -> None:
+def _keep(work: Floats, origin: int, residual: Vector, numbers: Vector, keys: NDArray[np.int32], turn: int) -> None:
     """Store a residual. Each wave's number rides in the lowest bits of its size, so one integer maximum finds it."""
-    store(work, _RESIDUALS + slot * WAVES, residual)
+    store(work, _RESIDUALS + origin, residual)
     store(keys, turn * LANES, simd.largest_lanes(simd.bits(residual) & _SIZE_BITS | numbers))
 
 
@@ -40,15 +40,18 @@ def _take_turns(
         for turn in range(count):
             place = waiting[turn]
             waiting[np.uintp(kept)] = place
-            kept += abs(work[np.uintp(_RESIDUALS + place)]) > work[np.uintp(_LIMITS + place // WAVES)]
+            kept += (
+                abs(work[np.uintp(_RESIDUALS + place)]) > work[np.uintp(_LIMITS) + np.uintp(place) // np.uintp(WAVES)]
+            )
         if not (count := kept):
             break
         for turn in range(count):
-            slot, wave = divmod(waiting[turn], WAVES)
-            best = work[np.uintp(_RESIDUALS + waiting[turn])]
-            work[np.uintp(_SUMS + waiting[turn])] += best
+            place = waiting[turn]
+            origin, wave = place & -WAVES, place & (WAVES - 1)
+            best = work[np.uintp(_RESIDUALS + place)]
+            work[np.uintp(_SUMS + place)] += best
             change = load_lanes(updates, wave * WAVES, WAVES) * best
-            _keep(work, slot, load_lanes(work, _RESIDUALS + slot * WAVES, WAVES) - change, numbers, keys, turn)
+            _keep(work, origin, load_lanes(work, _RESIDUALS + origin, WAVES) - change, numbers, keys, turn)
 
 
 @kernel
@@ -81,7 +84,7 @@ def _pursue(
                     store(work, _SUMS + at + row * SIDE, load_lanes(planes, corners[slot] + tile + row * width, SIDE))
                 level = work[_SUMS + at]
                 residual = load_lanes(work, _SUMS + at, WAVES) - load_lanes(mean, own, WAVES) * level
-                _keep(work, slot, residual * load_lanes(scales, own, WAVES), wave_numbers, keys, slot)
+                _keep(work, at, residual * load_lanes(scales, own, WAVES), wave_numbers, keys, slot)
                 store(work, _SUMS + at, simd.splat_lanes(np.float32(0), WAVES))
                 work[_SUMS + at] = level * mean[parity, 0] / steps[parity, 0]
                 waiting[slot] = at

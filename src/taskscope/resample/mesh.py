@@ -19,6 +19,7 @@ from taskscope.resample.waves import Waves
 
 # Between these shares of a full window's weight, a block's own model takes over from that of a coarser grid.
 _SPARSE, _DENSE = 0.04, 0.13
+_REACH = 2
 
 
 def interpolate(samples: Samples, wanted: torch.Tensor, settings: Pursuit) -> torch.Tensor:
@@ -58,29 +59,27 @@ def _blend_blocks(samples: Samples, wanted: torch.Tensor, waves: Waves) -> tuple
     """The blocks' models under tent weights, each times the trust in it; and that trust, from 0 to 1."""
     block, overlap, device = waves.settings.block, waves.settings.overlap, wanted.device
     side, (height, width) = block + 2 * overlap, wanted.shape[2:]
-    padded = functional.pad(wanted[:, 0], (overlap, overlap - width % -block, overlap, overlap - height % -block))
-    wanted_blocks = padded.unfold(1, side, block).any(3).unfold(2, side, block).any(3)
+    # A block further from every wanted pixel would add little but time.
+    reach = min(overlap, _REACH)
+    padded = functional.pad(wanted[:, 0], (reach, reach - width % -block, reach, reach - height % -block))
+    wanted_blocks = padded.unfold(1, block + 2 * reach, block).any(3).unfold(2, block + 2 * reach, block).any(3)
     offsets = centred(side, device)
     tent = side / 2 - offsets.abs()
-    window = (
-        torch.arange(side, device=device)[:, None] * padded.shape[2] + torch.arange(side, device=device)
-    ).flatten()
-    # The last plane gathers the trust.
-    canvas = torch.zeros(samples.mean().shape[1] + 1, padded.numel(), device=device)
+    rows, columns = (count * block + 2 * overlap for count in wanted_blocks.shape[1:])
+    window = (torch.arange(side, device=device)[:, None] * columns + torch.arange(side, device=device)).flatten()
+    # The last two planes gather the trust and the tents.
+    canvas = torch.zeros(samples.planes + 2, len(wanted) * rows * columns, device=device)
     with progress("Modelling blocks", int(wanted_blocks.sum())) as advance:
         for near in samples.around(wanted_blocks, waves):
             models, trust = _model(near, waves, offsets)
-            weighted = functional.pad(models, (0, 0, 0, 0, 0, 1), value=1) * (trust[..., None] * tent[:, None] * tent)
+            trusted = functional.pad(models, (0, 0, 0, 0, 0, 1), value=1) * trust[..., None]
+            weighted = functional.pad(trusted, (0, 0, 0, 0, 0, 1), value=1) * (tent[:, None] * tent)
             image, row, column = near.blocks.T
-            corners = (image * padded.shape[1] + row * block) * padded.shape[2] + column * block
+            corners = (image * rows + row * block) * columns + column * block
             canvas.index_add_(1, (corners[:, None] + window).flatten(), weighted.transpose(0, 1).flatten(1))
             advance(len(models))
-    down, across = (
-        functional.conv_transpose1d(tent.new_ones(1, count), tent[None, None], stride=block)[0]
-        for count in wanted_blocks.shape[1:]
-    )
-    blended = canvas.unflatten(1, padded.shape).div_(down[:, None] * across).transpose(0, 1)
-    blended = blended[..., overlap : overlap + height, overlap : overlap + width]
+    sums = canvas.unflatten(1, (-1, rows, columns))[..., overlap : overlap + height, overlap : overlap + width]
+    blended = sums[:-1].div_(sums[-1].clamp_(min=1e-3)).transpose(0, 1)
     return blended[:, :-1], blended[:, -1:]
 
 

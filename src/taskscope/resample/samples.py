@@ -56,6 +56,10 @@ class Masked:
     values: torch.Tensor
     known: torch.Tensor
 
+    @property
+    def planes(self) -> int:
+        return self.values.shape[1]
+
     def mean(self) -> torch.Tensor:
         return self.values.sum((2, 3), keepdim=True) / self.known.sum((2, 3), keepdim=True)
 
@@ -83,7 +87,7 @@ class Masked:
             down, across = matrices[frequencies]
             return down @ (field.reshape(-1, support) @ across).reshape(*field.shape[:2], down.shape[1], -1)
 
-        for blocks in wanted_blocks.nonzero().split(_blocks_at_once(waves, self.values.shape[1], 0, device)):
+        for blocks in wanted_blocks.nonzero().split(_blocks_at_once(waves, self.planes, 0, device)):
             image, row, column = blocks.T
             near = known[image, :, row, column] * weights
             yield Neighbourhoods(blocks, values[image, :, row, column].flatten(2), near.flatten(2), project)
@@ -95,6 +99,10 @@ class Scattered:
 
     values: torch.Tensor
     points: torch.Tensor
+
+    @property
+    def planes(self) -> int:
+        return len(self.values)
 
     def mean(self) -> torch.Tensor:
         return self.values.mean(1)[None, :, None, None]
@@ -110,7 +118,7 @@ class Scattered:
         order = counts.argsort(descending=True, stable=True)
         sorted_counts, done = counts[order].tolist(), 0
         while done < len(order) and (most := sorted_counts[done]):
-            chosen = order[done : done + _blocks_at_once(waves, len(self.values), most, device)]
+            chosen = order[done : done + _blocks_at_once(waves, self.planes, most, device)]
             done += len(chosen)
             slots = torch.arange(most, device=device)
             indices = members[(starts[chosen, None] + slots).clamp(max=len(members) - 1)]
@@ -141,10 +149,22 @@ class Scattered:
         down, across = ((self.points[indices] - centres).float() * exists[..., None]).unbind(2)
         weights = torch.pow(waves.settings.decay, torch.hypot(down, across)) * exists
 
+        widest = waves.frequencies(moments=True)
+        factors = waves.factors(down, widest[0]), waves.factors(across, widest[1])
+
         def project(field: torch.Tensor, frequencies: tuple[range, range]) -> torch.Tensor:
-            weighted = field.mT[:, :, None, :, None] * waves.factors(across, frequencies[1])[:, :, :, None]
-            sums = waves.row_matrix(down, frequencies[0]) @ weighted.flatten(3).flatten(1, 2)
-            return sums.unflatten(2, (field.shape[1], -1)).transpose(1, 2)
+            rows, columns = (
+                each.narrow(3, some.start - every.start, len(some)).flatten(2)
+                for each, some, every in zip(factors, frequencies, widest, strict=True)
+            )
+            sums = (rows[:, :, None] * field.mT[..., None]).flatten(2).mT @ columns
+            sums = sums.unflatten(1, (field.shape[1], -1))
+            if waves.parts == 1:
+                return sums
+            (real_real, real_imaginary), (imaginary_real, imaginary_imaginary) = (
+                half.chunk(2, 3) for half in sums.chunk(2, 2)
+            )
+            return torch.cat([real_real - imaginary_imaginary, real_imaginary + imaginary_real], 2)
 
         return Neighbourhoods(blocks, self.values[:, indices].transpose(0, 1), weights[:, None], project)
 

@@ -39,8 +39,10 @@ class Waves:
         steps = torch.arange(frequencies.start, frequencies.stop, device=offsets.device) * (math.pi / basis)
         if self.parts == 1:
             return ((offsets[..., None, None] + basis / 2) * steps).cos_()
-        quarter_turns = offsets.new_tensor([[0], [math.pi / 2]])
-        return torch.addcmul(quarter_turns, offsets[..., None, None], 2 * steps).cos_()
+        # The imaginary part is the cosine a quarter turn on.
+        quarter_turns = torch.cat([torch.zeros_like(steps), torch.full_like(steps, math.pi / 2)])
+        angles = (offsets.reshape(-1, 1) * (2 * steps).repeat(2)).add_(quarter_turns)
+        return angles.cos_().reshape(*offsets.shape, 2, -1)
 
     def row_matrix(self, offsets: torch.Tensor, frequencies: range) -> torch.Tensor:
         """(..., part * frequency, offset * part): multiplies by `factors` and sums over the (..., offset) offsets."""

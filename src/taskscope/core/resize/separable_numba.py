@@ -16,7 +16,7 @@ from taskscope.kernels.simd import LANES, Indices, Vector, convert, load_lanes, 
 
 Pixels: TypeAlias = NDArray[Any]
 
-# Four registers hide the latency of a multiply-add.
+# Four registers share each weight.
 STRIP = 4 * LANES
 _AHEAD_BYTES = 384
 

@@ -12,7 +12,7 @@ from taskscope.core.resize.filters import Doubles
 Size: TypeAlias = tuple[int, int]
 
 # Stretch is measured on a grid of about this many places a side.
-_SITES = 48
+_SITES = 24
 _ROUNDING = 1e-9
 _NOWHERE = -1e9
 
@@ -54,6 +54,8 @@ class Projective:
         """For each matrix, whether it is a flip, a quarter turn or a shift that lands every centre on a centre."""
         whole = np.round(self.matrices)
         is_whole = np.abs(self.matrices - whole).max((1, 2)) < _ROUNDING
+        if not is_whole.any():
+            return [False] * len(self)
         is_rigid = (np.abs(whole[:, :, :2]).sum((1, 2)) == 2) & (whole[:, 2] == (0, 0, 1)).all(1)
         return list(is_whole & is_rigid)
 

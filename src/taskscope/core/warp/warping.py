@@ -66,8 +66,10 @@ def _warp_batch(
 ) -> torch.Tensor:
     if resampler == _NEAREST:
         return resampler.at(images, mapping, fill)
-    jacobians = mapping.jacobians((images.shape[2], images.shape[3]))
-    shrinks = antialias & (_stretches(jacobians)[1].max(1) > _SHRINKS_FROM)
+    shrinks = [False] * len(mapping)
+    if antialias:
+        jacobians = mapping.jacobians((images.shape[2], images.shape[3]))
+        shrinks = (_stretches(jacobians)[1].max(1) > _SHRINKS_FROM).tolist()
     # Each reduction has grids of its own, so it forms a group alone.
     groups: dict[int | Literal["exact", "plain"], list[int]] = defaultdict(list)
     for index, exact in enumerate(mapping.moves_whole_pixels()):
