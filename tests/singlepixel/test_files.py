@@ -35,6 +35,8 @@ TEXTS = {
     "pairs in two columns": lambda run: "pattern;complement\n" + lines(run.reshape(-1, 2), ";").replace(".", ","),
     "pairs in two rows": lambda run: lines(run.reshape(-1, 2).T, " "),
     "times first": lambda run: "t,v\n" + lines(np.c_[np.arange(512) / 8, run], ","),
+    "complement first": lambda run: "off,on\n" + lines(run.reshape(-1, 2)[:, ::-1], ","),
+    "negative detector": lambda run: lines(-run[:, None], ""),
     "index and pairs": lambda run: lines(np.c_[np.arange(256), run.reshape(-1, 2)], ","),
 }
 

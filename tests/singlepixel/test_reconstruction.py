@@ -118,15 +118,15 @@ def test_tv_stops_within_50_db_of_its_minimiser(scenes, psnr):
 
 
 @pytest.mark.parametrize("backend", ["numba", "triton"])
-@pytest.mark.parametrize(("shape", "order"), [((16, 32), "zigzag"), ((21, 19), "zigzag"), ((16, 30), "scrambled")])
+@pytest.mark.parametrize(("shape", "order"), [((16, 32), "zigzag"), ((21, 19), "zigzag"), ((40, 70), "zigzag"), ((16, 30), "scrambled")])
 def test_tv_kernels_equal_pytorch(backend, shape, order, scenes, request):
     readings = simulate(torch.from_numpy(scenes(2, *shape)), patterns(shape, order, 0.3), photons=1e8)
     readings.values[1] = 1  # flat, so it finishes first
     with use_backend("torch"):
-        expected = reconstruct(readings, "tv", max_iterations=10)
+        expected = reconstruct(readings, "tv", max_iterations=9)
     device = request.getfixturevalue("triton_device") if backend == "triton" else "cpu"
     with use_backend(backend):
-        result = reconstruct(readings.to(device), "tv", max_iterations=10)
+        result = reconstruct(readings.to(device), "tv", max_iterations=9)
     assert not result.converged
     torch.testing.assert_close(result.image.cpu(), expected.image, atol=1e-5, rtol=0)
     torch.testing.assert_close(result.history[0].cpu(), expected.history[0], atol=1e-5, rtol=0)

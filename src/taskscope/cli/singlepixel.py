@@ -47,7 +47,7 @@ def fit(
 ) -> None:
     """Learn a prior and a sampler from training pictures."""
     from taskscope import singlepixel
-    from taskscope.io.pictures import resolve_source
+    from taskscope.io.guards import resolve_source
     from taskscope.io.results import results_folder, write_summary
     from taskscope.singlepixel.files import MANIFEST_NAME, PRIOR_NAME, read_training_tiles
     from taskscope.singlepixel.preview import preview_prior

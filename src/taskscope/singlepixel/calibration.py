@@ -33,7 +33,7 @@ class Differences:
     """(N,): the standard deviation of a difference."""
     drift: torch.Tensor
     """(N,): the relative change in light from the first pair to the last that was corrected."""
-    lost: dict[int, NDArray[np.bool_]]
+    lost: dict[int, torch.Tensor]
     """For the rows that have drop-outs, a mask of them."""
 
 
@@ -45,11 +45,12 @@ def subtract_pairs(readings: torch.Tensor, *, drift: bool, dropouts: bool) -> Di
     for row in _unsteady_rows(sums, noise) if (drift or dropouts) and sums.shape[1] >= _MIN_PAIRS else []:
         dark = second[row, 0]
         light = sums[row] - 2 * dark.detach()
-        kept, gains = _find_faults(light.double().numpy(force=True), drift=drift, dropouts=dropouts)
-        steady = (readings[row] - dark) / torch.from_numpy(gains).to(readings)
+        faults = _find_faults(light.double().numpy(force=True), drift=drift, dropouts=dropouts)
+        kept, gains = map(torch.from_numpy, faults)
+        steady = (readings[row] - dark) / gains.to(readings)
         values[row] = steady[0::2] - steady[1::2]
         good_sums = (steady[0::2] + steady[1::2]).detach()[kept]
-        noise[row], change[row] = _quietest_noise(good_sums, values[row, kept]), gains[-1] - 1
+        noise[row], change[row] = _quietest_noise(good_sums, values[row, kept]), float(gains[-1]) - 1
         if not kept[0]:
             # Every other pair also measures all the light.
             values[row, 0], kept[0] = good_sums[:_MIN_BLOCK].mean(), True

@@ -63,7 +63,8 @@ def _matrix(size: int) -> torch.Tensor:
 
 def sylvester_rows(rows: NDArray[np.int64], length: int) -> NDArray[np.int8]:
     """The first `length` entries, +1 or -1, of the given rows of Sylvester's matrix."""
-    return 1 - 2 * (np.bitwise_count(rows[:, None] & np.arange(length)) & 1).astype(np.int8)
+    odd = np.bitwise_count(rows[:, None] & np.arange(length)) & 1
+    return np.asarray(1 - 2 * odd.view(np.int8))
 
 
 @cache

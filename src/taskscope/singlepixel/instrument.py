@@ -124,12 +124,11 @@ class Patterns:
     def frames(self, start: int = 0, stop: int | None = None) -> NDArray[np.bool_]:
         """(count, H, W): the pixels that are lit for patterns `start` to `stop`. Their complements light the rest."""
         rows, columns = np.divmod(self.places.numpy()[start:stop], self.grid[1])
-        lit: NDArray[np.bool_]
         lit = sylvester_rows(rows, self.shape[0])[:, :, None] == sylvester_rows(columns, self.shape[1])[:, None]
         if self.scramble is not None:
             flat = lit.reshape(len(lit), self.pixels)
             flat[:, self.scramble] = flat.copy()
-        return lit
+        return np.asarray(lit)
 
     def analyse(self, padded: torch.Tensor) -> torch.Tensor:
         """(N, *grid) images to all their orthonormal coefficients, (N, grid pixels)."""

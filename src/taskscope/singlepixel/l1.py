@@ -9,7 +9,7 @@ from taskscope.core.cg import Solution
 from taskscope.kernels.backend import choose_backend
 from taskscope.singlepixel.hadamard import pad_to_grid
 from taskscope.singlepixel.instrument import Patterns
-from taskscope.singlepixel.splitting import fit_data, iterate, noise_to_signal
+from taskscope.singlepixel.splitting import fit_data, iterate, noise_to_signal, starting_point
 
 _THRESHOLD = 0.3  # for images of unit standard deviation; it sets the speed, not the result
 _RELAXATION = 1.6
@@ -25,7 +25,7 @@ def solve_l1(
     weight = 1.25 * noise * noise_to_signal(noise, patterns) ** 0.4
     data, trust = data.float(), (_THRESHOLD / (_THRESHOLD + weight)).float()
     target = patterns.spread(data, fill=torch.inf)
-    points = patterns.synthesise(patterns.spread(data))
+    points = starting_point(data, patterns)
     images, change = points, torch.zeros_like(trust)
 
     def advance(active: torch.Tensor, steps: int) -> tuple[torch.Tensor, torch.Tensor]:

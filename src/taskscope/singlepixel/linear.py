@@ -39,7 +39,7 @@ def zero_fill(data: torch.Tensor, patterns: Patterns, tolerance: float | None, m
     solution = conjugate_gradient(
         lambda weights: patterns.measure(patterns.back_project(weights)),
         data,
-        preconditioner=stairs and partial(stairs.precondition, variances=1.0),
+        preconditioner=partial(stairs.precondition, variances=1.0) if stairs else None,
         tolerance=tolerance or _EXACT_TOLERANCE,
         max_iterations=max_iterations,
     )

@@ -111,4 +111,4 @@ def _learned_keys(
     if order == "kde-top":
         return -density
     # Sorting exponential waiting times draws without replacement.
-    return generator.exponential(size=grid) / np.maximum(density, 1e-100)
+    return np.asarray(generator.exponential(size=grid) / np.maximum(density, 1e-100))

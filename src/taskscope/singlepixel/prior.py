@@ -106,7 +106,7 @@ def _as_stack(images: Array) -> torch.Tensor:
 
 
 def _parts(images: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return images.detach().split(batch_size(_BYTES_PER_PIXEL * images[0].numel(), images.device))
+    return torch.split(images.detach(), batch_size(_BYTES_PER_PIXEL * images[0].numel(), images.device))
 
 
 def _significant(images: torch.Tensor) -> torch.Tensor:

@@ -93,7 +93,7 @@ def reconstruct(
     shown = readings.patterns if readings.count == len(readings.patterns) else readings.patterns[: readings.count]
     solution = _solve_all(found, deviation, shown, solver)
     dropouts = np.zeros(len(rows), np.int64)
-    dropouts[list(found.lost)] = [lost.sum() for lost in found.lost.values()]
+    dropouts[list(found.lost)] = [int(lost.sum()) for lost in found.lost.values()]
 
     def shaped(tensor: torch.Tensor) -> ArrayT:
         return like(tensor.reshape(batch + tensor.shape[1:]), readings.values)
@@ -153,7 +153,7 @@ def _parts(found: Differences, patterns: Patterns) -> Iterator[tuple[slice, torc
     for rows in map(slice, edges, edges[1:]):
         if rows.start in found.lost:
             kept = ~found.lost[rows.start]
-            yield rows, values[rows, kept], patterns[kept]
+            yield rows, values[rows, kept], patterns[kept.numpy()]
         else:
             yield rows, values[rows], patterns
 

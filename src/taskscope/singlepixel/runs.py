@@ -11,7 +11,7 @@ from taskscope.core.arrays import as_tensor, require_finite
 from taskscope.core.errors import InputError, unknown_name
 from taskscope.io.arrays import ARRAY_SUFFIXES, open_arrays
 from taskscope.io.guards import AnyPath, counted
-from taskscope.io.tables import read_number_table, write_csv
+from taskscope.io.tables import read_numbers, write_csv
 from taskscope.singlepixel.instrument import Patterns, Readings
 
 Layout = Literal["auto", "pairs", "differences", "lit"]
@@ -38,12 +38,14 @@ def read_run(
         raise unknown_name("layout", layout, get_args(Layout))
     if dark and layout != "lit":
         raise InputError("dark is for the layout 'lit' alone, as the offset cancels in a pair. Leave it out.")
-    values, notes = _without_counters(_read_numbers(path, key).squeeze())
+    notes: list[str] = []
+    values = _without_counters(_read_values(path, key, notes).squeeze(), notes)
     series = _time_last(np.atleast_1d(values), path, may_pair=layout in ("auto", "pairs"))
     if layout == "auto":
-        layout = _judge_layout(series.sum(0), patterns, path)
+        layout = _judge_layout(series.sum(0), patterns, path, notes)
     if layout == "lit":
         series = 2 * (series - dark) - (series[:, :1] - dark)
+    series = _light_positive(series, layout == "pairs", notes)
     try:
         readings = Readings(series[0] if len(series) == 1 else series, patterns, paired=layout == "pairs")
     except InputError as error:
@@ -62,10 +64,9 @@ def write_run(path: AnyPath, readings: Readings[Any]) -> None:
     write_csv(path, header if len(header) > 1 else ["reading"], (row.tolist() for row in columns))
 
 
-def _read_numbers(path: AnyPath, key: str | None) -> NDArray[np.float64]:
+def _read_values(path: AnyPath, key: str | None, notes: list[str]) -> NDArray[np.float64]:
     if Path(path).suffix.lower() not in ARRAY_SUFFIXES:
-        table = read_number_table(path)
-        return table.numbers(table.column(key)) if key else table.matrix()
+        return read_numbers(path, column=key, notes=notes)
     arrays = open_arrays(path)
     runs = [array for array in arrays.values() if array.dtype.kind in "iuf" and max(array.shape, default=0) > 3]
     array = arrays.require(key) if key else runs[0] if len(runs) == 1 else arrays.find("readings")
@@ -76,15 +77,16 @@ def _read_numbers(path: AnyPath, key: str | None) -> NDArray[np.float64]:
     return values
 
 
-def _without_counters(values: NDArray[Any]) -> tuple[NDArray[Any], list[str]]:
+def _without_counters(values: NDArray[Any], notes: list[str]) -> NDArray[Any]:
     """Drop a table's columns (or rows) of indices and times. Those never fall, and readings always do."""
     if values.ndim != 2 or max(values.shape) < _SHORTEST_COUNTER:
-        return values, []
+        return values
     series = values.T if len(values) > values.shape[1] else values
     rising = (np.diff(series) >= 0).all(1) & (series[:, -1] > series[:, 0])
     if not 0 < rising.sum() <= 2 or rising.all():
-        return values, []
-    return series[~rising].squeeze(), [f"Passed over {counted(rising.sum(), 'column')} of indices or times."]
+        return values
+    notes.append(f"Passed over {counted(rising.sum(), 'column')} of indices or times.")
+    return series[~rising].squeeze()
 
 
 def _arrangements(values: NDArray[Any], may_pair: bool) -> Iterator[NDArray[Any]]:
@@ -126,19 +128,32 @@ def _looks_paired(series: NDArray[Any]) -> bool:
     return bool(contrast and steady and (spread < 0.2 * np.median(differences) or not _has_both_signs(series)))
 
 
+def _light_positive(series: NDArray[Any], paired: bool, notes: list[str]) -> NDArray[Any]:
+    """Undo what would give a negative of the image."""
+    total = series.sum(0)
+    inverted = _looks_paired(total) and total[0] < total[1] if paired else 0 > total[0] == -abs(total).max()
+    if not inverted:
+        return series
+    if paired and abs(total[1]) > abs(total[0]):
+        notes.append("The all-dark reading comes before the all-lit one, so each pair was swapped.")
+        return series[:, np.minimum(np.arange(len(total)) ^ 1, len(total) - 1)]
+    notes.append("Light makes the readings negative, so their sign was changed.")
+    return -series
+
+
 def _has_both_signs(series: NDArray[Any]) -> bool:
     return bool(min((series > 0).sum(), (series < 0).sum()) > 0.15 * np.count_nonzero(series))
 
 
-def _judge_layout(series: NDArray[Any], patterns: Patterns, path: AnyPath) -> str:
+def _judge_layout(series: NDArray[Any], patterns: Patterns, path: AnyPath, notes: list[str]) -> str:
     if _looks_paired(series):
         return "pairs"
-    if _has_both_signs(series):
+    if _has_both_signs(series) and 2 * abs(series[0]) > abs(series).max():
         return "differences"
     if len(series) >= 2 * len(patterns):
         return "pairs"
     raise InputError(
         f"The readings in {path} are not pairs of constant sum that start all lit and all dark, and not differences "
-        "of both signs. Say what they are with --layout: pairs, differences, or lit (taken without complements). "
-        "If only one column holds readings, name it with --key."
+        "that start all lit. Say what they are with --layout: pairs, differences, or lit (taken without complements). "
+        f"If only one column holds readings, name it with --key. Check that the first is there. {' '.join(notes)}"
     )

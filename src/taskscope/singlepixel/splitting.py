@@ -6,7 +6,9 @@ import torch
 
 from taskscope.core.cg import Solution
 from taskscope.core.errors import ConvergenceError
+from taskscope.singlepixel.hadamard import pad_to_grid
 from taskscope.singlepixel.instrument import Patterns
+from taskscope.singlepixel.linear import zero_fill
 
 STEPS_PER_CHECK = 8
 
@@ -28,6 +30,11 @@ def iterate(
     if not change.isfinite().all():
         raise ConvergenceError("The solver met NaN or infinity. Check the readings' scale.")
     return Solution(images, torch.stack(history), ~active)
+
+
+def starting_point(data: torch.Tensor, patterns: Patterns) -> torch.Tensor:
+    """Zero-fill, on the grid. It needn't be exact."""
+    return pad_to_grid(zero_fill(data, patterns, 1e-2, STEPS_PER_CHECK).values).contiguous()
 
 
 def noise_to_signal(noise: torch.Tensor, patterns: Patterns) -> torch.Tensor:

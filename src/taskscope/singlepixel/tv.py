@@ -15,7 +15,7 @@ from taskscope.kernels.backend import choose_backend
 from taskscope.singlepixel import tv_numba
 from taskscope.singlepixel.hadamard import pad_to_grid
 from taskscope.singlepixel.instrument import Patterns
-from taskscope.singlepixel.splitting import fit_data, iterate, noise_to_signal
+from taskscope.singlepixel.splitting import fit_data, iterate, noise_to_signal, starting_point
 
 _RELAXATION = 1.8
 _RELAXATION_IF_PADDED = 1.5  # the padding and the data pull in nearly the same direction, and more would ring
@@ -56,7 +56,7 @@ def solve_tv(
     data = data.float()
     relaxation = _RELAXATION_IF_PADDED if patterns.padded else _RELAXATION
     problem = Problem(patterns, patterns.spread(data, fill=torch.inf), radius / (radius + weight), radius, relaxation)
-    estimate = patterns.synthesise(patterns.spread(data))
+    estimate = starting_point(data, patterns)
     duals = [torch.zeros_like(estimate) for _ in range(2 + patterns.padded)]
     state = State(estimate, estimate.clone(), duals[0], duals[1], duals[-1], torch.zeros_like(weight))
     take_steps = _choose_form(data, patterns)

@@ -43,12 +43,11 @@ def advance(state: "State", problem: "Problem", active: torch.Tensor, steps: int
     fields = tuple(field.numpy() for field in (state.estimate, state.relaxed, state.down, state.right, state.outside))
     shuffle = _NO_SHUFFLE if patterns.shuffle is None else patterns.shuffle.numpy()
     images, inside = active.numpy().nonzero()[0], _inside(patterns.shape[1], patterns.grid[1])
-    data = target.numpy(), problem.trust.numpy(), shuffle
-    sweep = inside, patterns.shape[0], patterns.padded, problem.radius, problem.relaxation
+    data = fields, target.numpy(), problem.trust.numpy(), shuffle, inside, patterns.shape[0], patterns.padded
 
     def work(start: int, stop: int) -> None:
         scratch = np.empty((1, 1, len(shuffle)), np.float32)  # of the images' type, so that routines compile once
-        _advance(fields, *data, *sweep, images[start:stop], steps, scratch, state.change.numpy())
+        _advance(*data, problem.radius, problem.relaxation, images[start:stop], steps, scratch, state.change.numpy())
 
     run_in_parallel(work, len(images), grain=max(1, _PIXELS_PER_THREAD // target.shape[1]))
 
