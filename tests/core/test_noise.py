@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 from taskscope.core.arrays import as_float, require_finite
 from taskscope.core.errors import InputError
@@ -26,3 +27,12 @@ def test_any_numpy_layout_becomes_floats():
     assert as_float(values).tolist() == [[1, 0], [1, 0]]
     with pytest.raises(InputError, match=r"1 NaN or infinite values in the frames, the first at index \(1,\)"):
         require_finite(torch.tensor([0, torch.nan]), "the frames")
+
+
+@pytest.mark.parametrize("mean", [0, 0.05, 3, 9.9, 10, 400])
+def test_counts_follow_poissons_law_and_barely_feel_rounding(mean):
+    means = torch.full((2, 50_000), float(mean))
+    counts = Noise().poisson(means)
+    levels, frequencies = counts.unique(return_counts=True)
+    np.testing.assert_allclose(frequencies.cumsum(0) / counts.numel(), stats.poisson.cdf(levels, mean), atol=0.005)
+    assert (Noise().poisson(means * (1 + 1e-6)) - counts).abs().mean() < 1e-3

@@ -2,16 +2,19 @@
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from taskscope.core.devices import batch_size
 from taskscope.core.errors import InputError
 from taskscope.kernels.threads import run_in_parallel
+
+_SUMMED_BELOW = 10
+_COUNTS_PER_ROUND = 4
+_ROUNDING = 1e-14
 
 
 @dataclass(frozen=True)
@@ -46,23 +49,48 @@ class Noise:
         """Standard normal values in the shape, type and place of `like`. Complex ones have unit total variance."""
         if like.is_complex():
             return torch.view_as_complex(self.normal(torch.view_as_real(like.resolve_conj()))) / math.sqrt(2)
-        return self._draw(like, lambda generator, _: generator.standard_normal(like.shape[1:], np.float32))
-
-    def poisson(self, mean: torch.Tensor) -> torch.Tensor:
-        """Counts with the given means."""
-        means = mean.clamp(min=0).numpy(force=True)
-        return self._draw(mean, lambda generator, index: generator.poisson(means[index]))
-
-    def _draw(self, like: torch.Tensor, draw: Callable[[np.random.Generator, int], NDArray[Any]]) -> torch.Tensor:
-        values = torch.empty(like.shape, dtype=like.dtype)
-        array = values.numpy()
+        values = np.empty((len(like), math.prod(like.shape[1:])), np.float32)
 
         def fill(start: int, stop: int) -> None:
             for index in range(start, stop):
-                array[index] = draw(self.generator(index), index)
+                self.generator(index).standard_normal(dtype=np.float32, out=values[index])
 
         run_in_parallel(fill, len(like))
-        return values.to(like.device)
+        return torch.from_numpy(values).view(like.shape).to(like.device, like.dtype)
+
+    def poisson(self, mean: torch.Tensor) -> torch.Tensor:
+        """Counts with the given means."""
+        size = batch_size(1024, mean.device)
+        pieces = zip(mean.detach().flatten().split(size), self.normal(mean).flatten().split(size), strict=True)
+        return torch.cat([_poisson_quantile(*piece) for piece in pieces]).view(mean.shape)
+
+
+def _poisson_quantile(means: torch.Tensor, normals: torch.Tensor) -> torch.Tensor:
+    """The count whose rank among Poisson counts is that of the normal value among normal values.
+
+    A rejection sampler's draws depend on the means, so one rounding difference between devices or batch sizes would
+    change all the noise after it. Here it changes one count by one at most.
+    """
+    means = means.clamp(min=0)
+    # Cornish and Fisher's expansion, which is off by under 3e-4 in probability from a mean of 10 on.
+    root = means.clamp(min=_SUMMED_BELOW).sqrt()
+    counts = (means + root * normals + (normals.square() + 2) * (1 / 6 - normals / (72 * root))).floor().clamp(min=0)
+    counts *= means >= _SUMMED_BELOW
+    # Below that, take each count's probability off the rank until none is left.
+    tails = torch.special.erfc(normals / math.sqrt(2)) / 2
+    open_places = ((means < _SUMMED_BELOW) & (tails < -torch.expm1(-means))).nonzero()[:, 0]
+    means = means[open_places].double()
+    term, left, first = torch.exp(-means), -torch.expm1(-means) - tails[open_places], 1
+    while len(open_places):
+        found = torch.full_like(means, first)
+        for count in range(first, first + _COUNTS_PER_ROUND):
+            term *= means / count
+            left -= term
+            found += left > _ROUNDING
+        counts[open_places], first = found.to(counts.dtype), first + _COUNTS_PER_ROUND
+        going = (left > _ROUNDING).nonzero()[:, 0]
+        open_places, means, term, left = open_places[going], means[going], term[going], left[going]
+    return counts
 
 
 def detect(

@@ -26,7 +26,7 @@ def regress_table(path: Path) -> dict[str, Any]:
     ssim = table.numbers(table.column(*_SSIM), allow_empty=True)
     _require_within(table, table.column(*_SSIM), ssim, -1, 1, "is no SSIM, which lies between -1 and 1")
     accuracy = _accuracy(table)
-    notes = []
+    notes = list(table.notes)
     if skipped := int((~np.isfinite(psnr + ssim)).sum()):
         notes.append(f"Left out {counted(skipped, 'row')} without a finite PSNR and SSIM, such as the clean images'.")
     # Repeats of one condition are no independent evidence, and would leak into each other's leave-one-out prediction.
