@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -22,6 +23,14 @@ def photograph(height: int, width: int) -> torch.Tensor:
     pixels = np.asarray(Image.open(real_data() / "resampling/kodak/kodim05.png"))
     whole = np.pad(pixels, ((0, max(0, height - len(pixels))), (0, max(0, width - pixels.shape[1])), (0, 0)), "reflect")
     return torch.from_numpy(whole[:height, :width].transpose(2, 0, 1).copy())
+
+
+def opencv() -> ModuleType:
+    use_peers("opencv")
+    import cv2
+
+    cv2.setNumThreads(1)
+    return cv2
 
 
 def psnr(image: np.ndarray, truth: np.ndarray) -> float:
@@ -77,6 +86,15 @@ def rotation_rows() -> Iterator[Row]:
         ours = partial(resample.rotate, image, 30, method)
         check = f"differ by {np.abs(ours().astype(int) - theirs())[middle].mean():.1f} grey levels on average"
         yield Row(f"{method} rotation, 224 px RGB", seconds(ours), peer, seconds(theirs), 1, check)
+    cv2, interleaved = opencv(), np.asarray(picture)
+    matrix = cv2.getRotationMatrix2D((111.5, 111.5), 30, 1)
+    for method, flag in ("bilinear", cv2.INTER_LINEAR), ("bicubic", cv2.INTER_CUBIC), ("lanczos", cv2.INTER_LANCZOS4):
+        ours, call = (
+            partial(resample.rotate, image, 30, method),
+            partial(cv2.warpAffine, interleaved, matrix, SIZE, flags=flag),
+        )
+        check = f"differ by {np.abs(ours().astype(int) - call().transpose(2, 0, 1))[middle].mean():.1f} grey levels on average"
+        yield Row(f"{method} rotation, 224 px RGB", seconds(ours), "OpenCV", seconds(call), 1, check)
 
 
 def fsmr_rows() -> Iterator[Row]:
@@ -103,10 +121,7 @@ def fsmr_rows() -> Iterator[Row]:
 
 
 def scattered_rows() -> Iterator[Row]:
-    use_peers("opencv")
-    import cv2
-
-    cv2.setNumThreads(1)
+    cv2 = opencv()
     image, generator = photograph(*SIZE).numpy(), np.random.default_rng(0)
     for share in 0.25, 0.5:
         known, result = generator.random(SIZE) < share, np.zeros((*SIZE, 3), np.uint8)

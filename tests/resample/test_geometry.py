@@ -208,6 +208,7 @@ IMAGE = np.zeros((8, 8), np.uint8)
         (lambda: resample.rotate(IMAGE, 5, fill=300), "0 to 255"),
         (lambda: resample.rotate(IMAGE, 5, "bicubik"), "Did you mean 'bicubic'"),
         (lambda: resample.rotate(IMAGE + np.nan, 5), "resample.fill"),
+        (lambda: resample.resize(np.zeros((48, 64, 3)), (8, 8)), "moveaxis"),
         (lambda: resample.rotate(IMAGE[0], 5), "height, width"),
         (lambda: resample.rotate(torch.zeros(8, 8, requires_grad=True), 5, "fsmr"), "fsmr-linear"),
     ],

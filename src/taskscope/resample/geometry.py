@@ -77,7 +77,7 @@ def zoom(
     resampler, fill = choose_resampler(method, source), checked_fill(fill, source.dtype)
     factors = _per_image(factor, "factor", source).tolist()
     if not 1 / _MOST_ZOOM <= min(factors) <= max(factors) <= _MOST_ZOOM:
-        raise InputError(f"factor is {factor}, but it should lie between {1 / _MOST_ZOOM:g} and {_MOST_ZOOM:g}.")
+        raise InputError(f"factor is {factor!r}, but it should lie between {1 / _MOST_ZOOM:g} and {_MOST_ZOOM:g}.")
     sides = [max(1, round(side * max(factors))) if expand else side for side in source.shape[-2:]]
     result = source.new_full((*source.shape[:-2], *checked_size(sides, plane_count(source))), fill)
     for index, each in enumerate(factors if source.numel() else []):
@@ -176,7 +176,7 @@ def _inverted(matrix: Any, source: Size) -> Doubles:
         raise InputError("The matrix is singular: it collapses the picture to a line or a point. Check its entries.")
     # A matrix and its multiples are one warp. The picture's middle is in front of the horizon.
     depth = forward[:, 2] @ [(source[0] - 1) / 2, (source[1] - 1) / 2, 1]
-    return np.linalg.inv(forward / np.where(depth == 0, 1, depth)[:, None, None])
+    return np.linalg.inv(forward / np.where(depth == 0, 1, depth)[:, None, None]).astype(np.float64)
 
 
 def _checked_coordinates(coordinates: Array) -> torch.Tensor:

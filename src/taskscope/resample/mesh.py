@@ -10,7 +10,7 @@ from torch.nn import functional
 from taskscope.core.progress import progress
 from taskscope.core.resize.pixels import to_type, working_type
 from taskscope.core.resize.resizing import Axis, resample_axes
-from taskscope.core.warp.mapping import Dense, Mapping, is_inside
+from taskscope.core.warp.mapping import Dense, Mapping, Projective, is_inside
 from taskscope.core.warp.resampler import Linear
 from taskscope.resample.instrument import GREY_LEVELS, Pursuit
 from taskscope.resample.mesh_pursuit import Problems, pursue
@@ -128,7 +128,7 @@ class MeshPursuit:
             return to_type(Linear("spline5").at(fine, mapping.from_resized(source, double), fill), images.dtype)
         if len(mapping) > 1:
             return torch.cat([self.at(image[None], mapping[[index]], fill) for index, image in enumerate(images)])
-        forward = replace(mapping, matrices=np.linalg.inv(mapping.matrices), size=source)
+        forward = Projective(np.linalg.inv(mapping.matrices).astype(np.float64), source)
         samples = Scattered(images.reshape(-1, math.prod(source)), forward.coordinates(images.device)[0].flatten(1).T)
         wanted = is_inside(mapping.coordinates(images.device), source)[:, None] | (fill is None)
         values = interpolate(samples, wanted, self.settings).where(wanted, fill or 0)

@@ -34,7 +34,7 @@ def _take_cosine(
     lane_numbers: NDArray[np.int32],
     u: int,
     v: int,
-    amount: float,
+    amount: np.float32,
 ) -> int:
     rows, columns = priorities.shape
     stride = moments.shape[2]
@@ -62,8 +62,8 @@ def _take_plane_wave(
     lane_numbers: NDArray[np.int32],
     u: int,
     v: int,
-    real: float,
-    imaginary: float,
+    real: np.float32,
+    imaginary: np.float32,
 ) -> int:
     rows, columns = priorities.shape
     stride = moments.shape[2]
@@ -117,7 +117,7 @@ def _pursue(
                 chosen = _take_plane_wave(residual, moments[block], priority, lane_numbers, u, v, real, imaginary)
             else:
                 chosen = _take_cosine(residual, moments[block], priority, lane_numbers, u, v, real)
-            u, v = divmod(np.int32(chosen), np.int32(columns))
+            u, v = divmod(chosen, columns)
             real, imaginary = residual[0, u, v], residual[1, u, v] if parts == 2 else np.float32(0)
             if (real * real + imaginary * imaginary) * priority[u, v] <= smallest_score:
                 break

@@ -17,12 +17,14 @@ from taskscope.resample.mesh import MeshPursuit
 Method: TypeAlias = str | Pursuit
 
 _LINEAR: dict[str, Resampler] = {name: Linear(name) for name in LINEAR_METHODS} | {"fsmr-linear": LatticeFsmr(True)}
-_BY_NAME = _LINEAR | {
+_BY_NAME: dict[str, Resampler] = _LINEAR | {
     "fsmr": LatticeFsmr(False),
     "fsmr-authors": MeshPursuit(AUTHORS),
     "plane-wave": MeshPursuit(PLANE_WAVES),
 }
 METHODS = tuple(_BY_NAME)
+
+_LEAST_CHANNELS_LAST_SIDE = 28
 
 
 def method_name(name: object, allowed: tuple[str, ...] = METHODS) -> str:
@@ -51,6 +53,11 @@ def refuse_gradients(*inputs: torch.Tensor) -> None:
 
 def real_images(images: Any) -> torch.Tensor:
     tensor = as_images(images)
+    if tensor.ndim > 2 and tensor.shape[-1] in (3, 4) and min(tensor.shape[-3:-1]) >= _LEAST_CHANNELS_LAST_SIDE:
+        raise InputError(
+            f"The images have shape {tuple(tensor.shape)}, which looks like (height, width, channel). Put rows and "
+            "columns last, with np.moveaxis(images, -1, -3). If they really are this narrow, pass (N, 1, H, W)."
+        )
     if tensor.is_complex():
         raise InputError("The images are complex. Resample their real and imaginary parts, one after the other.")
     return tensor

@@ -157,7 +157,7 @@ class Scattered:
                 each.narrow(3, some.start - every.start, len(some)).flatten(2)
                 for each, some, every in zip(factors, frequencies, widest, strict=True)
             )
-            sums = (rows[:, :, None] * field.mT[..., None]).flatten(2).mT @ columns
+            sums: torch.Tensor = (rows[:, :, None] * field.mT[..., None]).flatten(2).mT @ columns
             sums = sums.unflatten(1, (field.shape[1], -1))
             if waves.parts == 1:
                 return sums

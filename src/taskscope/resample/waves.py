@@ -68,7 +68,6 @@ class Waves:
     def evaluate(self, coefficients: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         """(..., part, k, l) models on the square grid of `offsets`. A plane wave comes with its conjugate."""
         rows, columns = self.frequencies()
-        across = self.row_matrix(offsets, rows).mT @ coefficients.flatten(-3, -2)
-        return across.unflatten(-2, (-1, self.parts)).flatten(-2) @ (
-            self.parts * self.factors(offsets, columns).flatten(1).T
-        )
+        along_rows = self.row_matrix(offsets, rows).mT @ coefficients.flatten(-3, -2)
+        across = self.parts * self.factors(offsets, columns).flatten(1).T
+        return along_rows.reshape(*coefficients.shape[:-3], len(offsets), -1) @ across

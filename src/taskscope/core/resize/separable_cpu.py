@@ -67,7 +67,7 @@ def _scratch(purpose: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Pixe
 
 
 def _padded(purpose: str, planes: int, height: int, width: int, dtype: np.dtype[Any]) -> Pixels:
-    """Rows that start on a vector and hold a strip. A power of two apart, they would evict each other from the cache."""
+    """Rows that start on a vector and hold a strip. A power of two apart, they would clash in the cache."""
     stride = max(-(-width // LANES) * LANES, STRIP)
     rows = _scratch(purpose, (planes, height, stride if stride % 128 else stride + 16), dtype)
     if width < STRIP:

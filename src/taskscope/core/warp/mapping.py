@@ -150,5 +150,7 @@ Mapping: TypeAlias = Projective | Dense
 def _only_inside(jacobians: Doubles, coordinates: Doubles, source: Size) -> Doubles:
     """Give each site outside the source the Jacobian of one inside, or the identity where there is none."""
     inside = is_inside(torch.from_numpy(coordinates).mT, source).numpy()
-    stand_ins = np.where(inside.any(1)[:, None, None], jacobians[np.arange(len(inside)), inside.argmax(1)], np.eye(2))
+    stand_ins = np.where(
+        inside.any(1).reshape(-1, 1, 1), jacobians[np.arange(len(inside)), inside.argmax(1)], np.eye(2)
+    )
     return np.where(inside[..., None, None], jacobians, stand_ins[:, None])

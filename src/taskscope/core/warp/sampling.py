@@ -102,5 +102,5 @@ def _sample(
         indices = (window + tap * planes.shape[3]).flatten(1)[:, None].expand(*planes.shape[:2], -1)
         line = planes.flatten(2).gather(2, indices).unflatten(2, (-1, interpolator.taps))
         total = total + (line * column_weights[:, None]).sum(3) * row_weights[:, None, :, tap]
-    values = total.unflatten(2, coordinates.shape[2:])
+    values = total.reshape(*planes.shape[:2], *coordinates.shape[2:])
     return values if fill is None else values.where(is_inside(coordinates, source)[:, None], fill)

@@ -81,12 +81,11 @@ def _warp_batch(
         return (_NEAREST if kind == "exact" else resampler).at(images, mapping, fill)
 
     if len(groups) == 1:
-        return work(*groups, images, mapping)
-    results = {}
+        return work(next(iter(groups)), images, mapping)
+    results: dict[int, torch.Tensor] = {}
     for kind, indices in groups.items():
-        results |= dict(
-            zip(indices, work(kind, torch.stack([images[i] for i in indices]), mapping[indices]), strict=True)
-        )
+        chosen = torch.stack([images[index] for index in indices])
+        results.update(zip(indices, work(kind, chosen, mapping[indices]), strict=True))
     return torch.stack([results[index] for index in range(len(images))])
 
 
