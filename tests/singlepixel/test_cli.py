@@ -35,8 +35,10 @@ def test_fit_reads_each_source(source, command, scenes):
     Path("folder").mkdir()
     for index, tile in enumerate(tiles):
         Image.fromarray(tile.transpose(1, 2, 0)).save(f"folder/{index}.png")
+    Image.new("RGB", (1, 1)).save("folder/dot.png")
     summary = command(f"fit {source} --order kde-top -o fit")
     assert (summary["tiles"], summary["patterns"]) == (18, 115)
+    assert any("Skipped 1 picture" in note for note in summary["notes"]) == (source == "folder")
     np.testing.assert_allclose(
         singlepixel.load_prior("fit").covariance, singlepixel.fit_prior(tiles).covariance, atol=1e-7
     )

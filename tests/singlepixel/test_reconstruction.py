@@ -118,7 +118,9 @@ def test_tv_stops_within_50_db_of_its_minimiser(scenes, psnr):
 
 
 @pytest.mark.parametrize("backend", ["numba", "triton"])
-@pytest.mark.parametrize(("shape", "order"), [((16, 32), "zigzag"), ((21, 19), "zigzag"), ((40, 70), "zigzag"), ((16, 30), "scrambled")])
+@pytest.mark.parametrize(
+    ("shape", "order"), [((16, 32), "zigzag"), ((21, 19), "zigzag"), ((40, 70), "zigzag"), ((16, 30), "scrambled")]
+)
 def test_tv_kernels_equal_pytorch(backend, shape, order, scenes, request):
     readings = simulate(torch.from_numpy(scenes(2, *shape)), patterns(shape, order, 0.3), photons=1e8)
     readings.values[1] = 1  # flat, so it finishes first

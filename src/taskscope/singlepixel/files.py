@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from taskscope.core.errors import InputError
 from taskscope.io.atomic import atomic_path
-from taskscope.io.guards import AnyPath, existing, reading
+from taskscope.io.guards import AnyPath, counted, existing, reading
 from taskscope.io.pictures import open_pictures
 from taskscope.io.tensors import load_tensors, save_tensors
 from taskscope.io.text import read_text
@@ -26,7 +26,7 @@ _MANIFEST_KIND = "single-pixel patterns"
 _MANIFEST_VERSION = 1
 _TRAINING_PIXELS = 1 << 25
 _PIXELS_AT_ONCE = 1 << 22
-_LARGEST_WHOLE_SIDE = 256
+_LARGEST_WHOLE_SIDE = 128
 
 
 def save_prior(path: AnyPath, prior: Prior) -> None:
@@ -90,17 +90,22 @@ def read_training_tiles(
 ) -> tuple[NDArray[np.float32], list[str]]:
     """Tiles (N, H, W) of the pictures' channels, and notes for the user.
 
-    Pictures are cut and never scaled, as a prior holds at one pixel pitch. Tiles are no larger than `size`.
+    Pictures are cut and never scaled, as a prior holds at one pixel pitch. Tiles are no larger than `size` or than
+    the typical picture.
     """
     pictures = open_pictures(source, key=key, limit=limit)
-    largest = size or (_LARGEST_WHOLE_SIDE, _LARGEST_WHOLE_SIDE)
-    height, width = np.minimum(pictures.shapes[:, 1:].min(0), largest).tolist()
-    per_picture = max(1, _TRAINING_PIXELS // (len(pictures) * pictures.channels * height * width))
+    sides, largest = pictures.shapes[:, 1:], size or (_LARGEST_WHOLE_SIDE, _LARGEST_WHOLE_SIDE)
+    typical = sides[np.argsort(sides.min(1))[len(sides) // 2]]
+    height, width = np.minimum(typical, largest).tolist()
+    usable, notes = np.flatnonzero((sides >= (height, width)).all(1)), pictures.notes
+    if len(usable) < len(pictures):
+        notes.append(f"Skipped {counted(len(pictures) - len(usable), 'picture')} smaller than {width} x {height} px.")
+    per_picture = max(1, _TRAINING_PIXELS // (len(usable) * pictures.channels * height * width))
     step = max(1, _PIXELS_AT_ONCE // int(pictures.shapes.prod(1).max()))
     tiles = []
-    for start in range(0, len(pictures), step):
-        for picture in pictures.read(range(start, min(start + step, len(pictures)))):
+    for start in range(0, len(usable), step):
+        for picture in pictures.read(usable[start : start + step]):
             corners = list(np.ndindex(picture.shape[1] // height, picture.shape[2] // width))
             for row, column in corners[:: math.ceil(len(corners) / per_picture)]:
                 tiles.append(picture[:, row * height :, column * width :][:, :height, :width].copy())
-    return np.concatenate(tiles), pictures.notes
+    return np.concatenate(tiles), notes

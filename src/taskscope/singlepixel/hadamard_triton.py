@@ -16,7 +16,7 @@ _WARPS = 4
 
 
 @cache
-def _passes(pixels: int) -> list[tuple[int, int, int]]:
+def passes(pixels: int) -> list[tuple[int, int, int]]:
     """For each pass: a tile's rows and columns, and the distance between its rows."""
     bits = pixels.bit_length() - 1
     groups = max(2, math.ceil(bits / 6))
@@ -27,15 +27,18 @@ def _passes(pixels: int) -> list[tuple[int, int, int]]:
 
 def transform(images: torch.Tensor) -> torch.Tensor:
     result = torch.empty_like(images)
-    for index, layout in enumerate(_passes(images.shape[-2] * images.shape[-1])):
+    for index, layout in enumerate(passes(images.shape[-2] * images.shape[-1])):
         _launch(result if index else images, result, layout)
     return result
 
 
 def fit_data(images: torch.Tensor, target: torch.Tensor, trust: torch.Tensor, active: torch.Tensor) -> None:
-    """Transform, blend with `target` and transform back, in place. The last pass does all three for its own bits."""
-    *outer, middle = _passes(target.shape[1])
-    for layout in outer:
+    """Transform, blend with `target` and transform back, in place. The last pass does all three for its own bits.
+
+    Where there are several passes, the caller has made the first.
+    """
+    *outer, middle = passes(target.shape[1])
+    for layout in outer[1:]:
         _launch(images, images, layout, active)
     _launch(images, images, middle, active, target, trust)
     for layout in outer:
@@ -72,7 +75,7 @@ def _split(values: tl.tensor) -> tl.tuple:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _transform_tile(values: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BOTH: tl.constexpr) -> tl.tensor:
+def transform_tile(values: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BOTH: tl.constexpr) -> tl.tensor:
     high, low = _split(values)
     matrix = _sylvester(ROWS)
     values = tl.dot(matrix, high, tl.dot(matrix, low)) * ROWS**-0.5
@@ -101,9 +104,9 @@ def _pass(
         if tl.load(active + start // pixels) == 0:
             return
     offsets = tl.arange(0, ROWS)[:, None] * STRIDE + tl.arange(0, COLUMNS)[None, :]
-    values = _transform_tile(tl.load(source + start + offsets), ROWS, COLUMNS, STRIDE == COLUMNS)
+    values = transform_tile(tl.load(source + start + offsets), ROWS, COLUMNS, STRIDE == COLUMNS)
     if target is not None:
         wanted = tl.load(target + start + offsets)
         values += tl.load(trust + start // pixels) * (tl.where(wanted < float("inf"), wanted, values) - values)
-        values = _transform_tile(values, ROWS, COLUMNS, STRIDE == COLUMNS)
+        values = transform_tile(values, ROWS, COLUMNS, STRIDE == COLUMNS)
     tl.store(result + start + offsets, values)

@@ -23,7 +23,7 @@ def solve_l1(
     """`data` (N, count) comes from mean-free images of about unit deviation, and has the deviation `noise` (N,)."""
     # Near the best for tissue, photographs, charts and digits alike.
     weight = 1.25 * noise * noise_to_signal(noise, patterns) ** 0.4
-    data, trust = data.float(), (_THRESHOLD / (_THRESHOLD + weight)).float()
+    trust = _THRESHOLD / (_THRESHOLD + weight)
     target = patterns.spread(data, fill=torch.inf)
     points = starting_point(data, patterns)
     images, change = points, torch.zeros_like(trust)

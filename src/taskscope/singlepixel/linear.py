@@ -54,7 +54,7 @@ def prefers_matrices(patterns: Patterns, images: int) -> bool:
 
 def by_matrices(data: torch.Tensor, noise: torch.Tensor, patterns: Patterns, prior: Prior) -> Estimator:
     """In the eigenvectors of A S A', each image's own noise level is a diagonal."""
-    variances, eigenvalues, vectors, responses = (part.to(data) for part in _factorise(prior, patterns, data.device))
+    variances, eigenvalues, vectors, responses = _factorise(prior, patterns, data.device)
     gains = 1 / (eigenvalues + _relative_noise(data, noise, variances))
     return lambda values, _: _exact(((values @ vectors * gains) @ responses).unflatten(1, patterns.shape))
 

@@ -178,6 +178,8 @@ def _run(data: torch.Tensor, noise: torch.Tensor, patterns: Patterns, solver: _S
     # Complete and exact data leave a prior nothing to decide.
     if solver.method == "zero-fill" or (len(patterns) == patterns.pixels and noise.max() < _NOISELESS):
         return linear.zero_fill(data, patterns, *limits)
+    # The others stop far above the rounding of single precision.
+    data, noise = data.float(), noise.float()
     if solver.method == "tv":
         return solve_tv(data, noise, patterns, *limits)
     if solver.method == "l1":

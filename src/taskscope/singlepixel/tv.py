@@ -50,10 +50,9 @@ class Problem:
 def solve_tv(
     data: torch.Tensor, noise: torch.Tensor, patterns: Patterns, tolerance: float | None, max_iterations: int
 ) -> Solution:
-    """`data` (N, count) comes from mean-free images of about unit deviation, and has the deviation `noise` (N,)."""
-    weight = tv_weight(noise, patterns).float()
+    """`data`, float32 (N, count), is of mean-free images of about unit deviation. `noise` (N,) is its deviation."""
+    weight = tv_weight(noise, patterns)
     radius = 0.068 / math.sqrt(patterns.ratio)  # fewer patterns leave wider patches to fill, which longer steps suit
-    data = data.float()
     relaxation = _RELAXATION_IF_PADDED if patterns.padded else _RELAXATION
     problem = Problem(patterns, patterns.spread(data, fill=torch.inf), radius / (radius + weight), radius, relaxation)
     estimate = starting_point(data, patterns)
