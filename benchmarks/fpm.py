@@ -51,7 +51,7 @@ def tile_solver(capture: fpm.Capture, side: int, passes: int) -> Callable[[], to
         cutter = TileCutter(readings, measure_levels(readings, estimate_dark=False), stray_light=True)
         rows = [cutter.cut(cutter.band(top, side), top, starts, 2) for top in starts]
     tiles = type(rows[0])(*(torch.cat(parts) for parts in zip(*(vars(row).values() for row in rows), strict=True)))
-    optics = build_optics(SCOPE, np.zeros((len(tiles), PARAMETERS)), side, tiles.unscattered)
+    optics = build_optics(SCOPE, np.zeros((len(starts) ** 2, PARAMETERS)), side, tiles.unscattered)
     order = torch.from_numpy(SCOPE.leds.centre_outwards()).to(device)
     return lambda: Solver(tiles, optics, order).run(Plan(passes, pupil=True, gains=True, stray_light=True)).spectrum
 

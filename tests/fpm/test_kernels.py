@@ -16,6 +16,7 @@ CASES = [
     ("numba", (37, 22), (37, 13)),
     ("triton", (8, 16), (8, 11)),
     ("triton", (64, 4), (41, 3)),
+    ("triton", (64, 128), (50, 71)),
 ]
 
 
@@ -28,7 +29,7 @@ def random_complex(*shape):
 
 
 def random_pass(frame_shape, window, entries, device="cpu", lit=1):
-    """Arguments of `sweep` for a batch of 3. With one entry they are shared, and have no sub-bin tables."""
+    """Arguments of `sweep` for a batch of 3. With one entry they are shared, have no sub-bin tables, and hold intensities."""
     torch.manual_seed(0)
     frames, pixels = 4, window[0] * window[1]
     spectrum = random_complex(3, window[0] + 7, window[1] + 10) / pixels**0.5
@@ -40,7 +41,9 @@ def random_pass(frame_shape, window, entries, device="cpu", lit=1):
     ramps = [torch.exp(1j * torch.randn(entries, frames, lit, side)) for side in window]
     edges = [torch.rand(entries, frames, lit, side) - 0.1 for side in window]
     sub_bin = SubBin(*(table.to(device) for table in ramps + edges)) if entries > 1 else None
-    views = Views(amplitudes.to(device), corners.to(device), torch.tensor([2, 0, 3], device=device), sub_bin)
+    views = Views(
+        amplitudes.to(device), corners.to(device), torch.tensor([2, 0, 3], device=device), sub_bin, entries == 1
+    )
     steps, gains, backgrounds = torch.rand(3, entries, frames).add(0.1).to(device)
     return spectrum.to(device), pupil.to(device), views, steps, gains, backgrounds / 10
 

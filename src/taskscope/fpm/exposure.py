@@ -17,7 +17,7 @@ def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, 
         from taskscope.fpm import exposure_numba
 
         exposure_numba.expose(spectrum, lenses, corners, frames)
-    elif backend == "triton" and fits_gpu_tile(frames.shape[-2:]):
+    elif backend == "triton" and fits_gpu_tile(frames.shape[-2:]) and frames[0, 0].numel() <= 128 * 128:
         from taskscope.fpm import exposure_triton
 
         exposure_triton.expose(spectrum, lenses, corners, frames)

@@ -4,15 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from taskscope.kernels.fft_triton import (
-    as_floats,
-    read,
-    roots_of_unity,
-    times,
-    transposed_fft2,
-    warps_for,
-    window,
-)
+from taskscope.fpm.windows_triton import as_complex, as_floats, window
+from taskscope.kernels.fft_triton import LARGEST_TILE, launch_options, roots_of_unity, times, transposed_fft2
 
 
 def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, frames: torch.Tensor) -> None:
@@ -29,35 +22,33 @@ def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, 
             frames.stride(0),
             *spectrum.shape[1:],
             *lenses.shape[1:],
-            height,
-            width,
-            num_warps=warps_for((height, width)),
+            **launch_options(height, width) | ({"num_warps": 16} if height * width > LARGEST_TILE else {}),
         )
 
 
-@triton.jit(do_not_specialize=["leds", "lens_count", "spectrum_rows", "spectrum_columns", "rows", "columns"])
+@triton.jit(do_not_specialize=["leds", "lens_count", "spectrum_rows", "spectrum_columns", "rows", "columns"])  # type: ignore[untyped-decorator]
 def _expose_frame(
-    spectrum,
-    lenses,
-    starts,
-    frames,
-    roots,
-    leds,
-    lens_count,
-    entry_stride,
-    spectrum_rows,
-    spectrum_columns,
-    rows,
-    columns,
+    spectrum: tl.tensor,
+    lenses: tl.tensor,
+    starts: tl.tensor,
+    frames: tl.tensor,
+    roots: tl.tensor,
+    leds: int,
+    lens_count: int,
+    entry_stride: int,
+    spectrum_rows: int,
+    spectrum_columns: int,
+    rows: int,
+    columns: int,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-):
+    RADIX: tl.constexpr,
+) -> None:
     entry, led = (tl.program_id(0) // leds).to(tl.int64), (tl.program_id(0) % leds).to(tl.int64)
-    first = spectrum + 2 * (entry * spectrum_rows * spectrum_columns + tl.load(starts + led))
-    source = read(window(first, spectrum_columns, 0, 0, rows, columns, HEIGHT, WIDTH)[0])
-    lens = lenses + 2 * (led % lens_count) * rows * columns
-    in_lens, inside = window(lens, columns, 0, 0, rows, columns, HEIGHT, WIDTH)
     row, column = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
-    real, imag = transposed_fft2(times(source, read(in_lens, inside)), roots, 1)
+    first = spectrum + 2 * (entry * spectrum_rows * spectrum_columns + tl.load(starts + led))
+    source = as_complex(tl.load(window(first, spectrum_columns, row, rows, columns, WIDTH)[0]))
+    lens, inside = window(lenses + 2 * (led % lens_count) * rows * columns, columns, row, rows, columns, WIDTH)
+    real, imag = transposed_fft2(times(source, as_complex(tl.load(lens, inside, 0.0))), roots, 1, RADIX)
     frame = frames + entry * entry_stride + led * HEIGHT * WIDTH
     tl.store(frame + row * WIDTH + column, tl.trans(real * real + imag * imag))

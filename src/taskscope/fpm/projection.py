@@ -19,11 +19,10 @@ from taskscope.core.progress import progress
 from taskscope.fpm.instrument import Microscope
 from taskscope.fpm.leds import Leds
 from taskscope.fpm.sweep import SubBin, Views, sweep
-from taskscope.fpm.windows import Windows, new_frames, resize_spectrum, to_field, to_spectrum
+from taskscope.fpm.windows import Windows, resize_spectrum, to_field, to_spectrum
 from taskscope.kernels.threads import thread_count
 
 _TRIAL_FRAMES = 21
-_TRIAL_PASSES = 2
 # The rim falls from 1 to 0 over the inverse of this, in squared pupil radii: a step, in float32.
 _RIM_STEEPNESS = 1e6
 
@@ -52,19 +51,18 @@ def project(
     rounded, schedule = replace(exact, shifts=exact.shifts.round()), schedule_of(microscope.leds)
     fields = frames.new_empty(count, *fine_shape, dtype=torch.complex64)
     history = frames.new_empty(count, iterations, dtype=torch.float32)
-    at_once = entries_at_once(8 * math.prod(frames.shape[1:]) + 32 * math.prod(fine_shape), frames.device)
+    at_once = entries_at_once(4 * math.prod(frames.shape[1:]) + 32 * math.prod(fine_shape), frames.device)
     with progress("Reconstructing", count) as advance:
         for start in range(0, count, at_once):
-            part = frames[start : start + at_once].to(torch.float32)
-            amplitudes = amplitudes_of(part, new_frames(part, *part.shape))
-            is_exact = _fits_better(amplitudes, exact, rounded, schedule)
+            part = frames[start : start + at_once].to(torch.float32).contiguous()
+            is_exact = _fits_better(part, exact, rounded, schedule)
             for windows, chosen in ((exact, is_exact), (rounded, ~is_exact)):
                 if len(entries := chosen.nonzero()[:, 0]):
-                    own = amplitudes if len(entries) == len(amplitudes) else amplitudes[entries]
+                    own = part if len(entries) == len(part) else part[entries]
                     spectrum, errors = recover_spectrum(own, windows, schedule, iterations)
                     fields[start + entries] = to_field(spectrum, fine_shape)
                     history[start + entries] = errors / _energy(own)
-            advance(len(amplitudes))
+            advance(len(part))
     return fields, resize_spectrum(rounded.apertures(frames.device)[0].to(fields.dtype), shape), history
 
 
@@ -76,46 +74,40 @@ def entries_at_once(bytes_each: int, device: torch.device) -> int:
     return min(math.ceil(fitting / thread_count()) * thread_count(), batch_size(bytes_each // 8, device))
 
 
-def amplitudes_of(frames: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """Read noise and dark subtraction leave negative intensities, which count as zero."""
-    return torch.clamp(frames, min=0, out=out).sqrt_()
-
-
-def _energy(amplitudes: torch.Tensor) -> torch.Tensor:
-    energy = torch.linalg.vector_norm(amplitudes.flatten(2), dim=2).square().sum(1, keepdim=True)
-    return energy.clamp(min=torch.finfo(energy.dtype).tiny)
+def _energy(frames: torch.Tensor) -> torch.Tensor:
+    return frames.sum((1, 2, 3)).clamp(min=torch.finfo(frames.dtype).tiny)[:, None]
 
 
 def schedule_of(leds: Leds) -> Schedule:
     return Schedule(leds.centre_outwards(), *leds.lit())
 
 
-def _fits_better(amplitudes: torch.Tensor, windows: Windows, other: Windows, schedule: Schedule) -> torch.Tensor:
+def _fits_better(frames: torch.Tensor, windows: Windows, other: Windows, schedule: Schedule) -> torch.Tensor:
     """For each entry, whether `windows` leave a smaller residual than `other` in a short trial."""
     disputed = (windows.bright_field != other.bright_field)[schedule.leds[schedule.order]].any(1)
     is_tried = (np.arange(len(disputed)) < _TRIAL_FRAMES) | disputed & (disputed.cumsum() <= 4)
     trial = schedule._replace(order=schedule.order[is_tried])
-    first, second = (recover_spectrum(amplitudes, each, trial, _TRIAL_PASSES)[1][:, -1] for each in (windows, other))
+    first, second = (recover_spectrum(frames, each, trial, 1)[1][:, -1] for each in (windows, other))
     return first < second
 
 
 def recover_spectrum(
-    amplitudes: torch.Tensor, windows: Windows, schedule: Schedule, iterations: int
+    frames: torch.Tensor, windows: Windows, schedule: Schedule, iterations: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The centred spectra, just large enough for the windows visited, and each pass's sum of squared errors."""
     order, leds, brightness = schedule
     corners = windows.corners[leds]
     reach = np.maximum(-corners[order], corners[order] + windows.shape).max((0, 1))
     exposure = (windows.bright_field[leds] * brightness)[order[0]].sum() or 1
-    start = to_spectrum(amplitudes[:, order[0]] / math.sqrt(exposure))
+    start = to_spectrum((frames[:, order[0]].clamp(min=0) / exposure).sqrt())
     spectrum = resize_spectrum(start, (2 * int(reach[0]), 2 * int(reach[1]))).contiguous()
     if windows.on_whole_bins and leds.shape[1] == 1 and (brightness == 1).all():
         pupil, sub_bin = windows.apertures(spectrum.device).to(spectrum.dtype), None
     else:
         pupil, sub_bin = spectrum.new_ones(1, *windows.shape), _own_apertures(windows, schedule, spectrum.device)
     corners = (corners + reach).clip(0, 2 * reach - windows.shape)[None]
-    views = Views(amplitudes, *(torch.from_numpy(x).to(spectrum.device) for x in (corners, order)), sub_bin)
-    steps = amplitudes.new_tensor(1 / brightness.max(1))[None]
+    views = Views(frames, *(torch.from_numpy(x).to(spectrum.device) for x in (corners, order)), sub_bin, squared=True)
+    steps = frames.new_tensor(1 / brightness.max(1))[None]
     gains, backgrounds = torch.ones_like(steps), torch.zeros_like(steps)
     errors = [sweep(spectrum, pupil, views, steps, gains, backgrounds).frames[..., 0].sum(1) for _ in range(iterations)]
     return spectrum, torch.stack(errors, 1)

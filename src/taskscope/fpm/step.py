@@ -19,13 +19,13 @@ from taskscope.core.noise import Noise
 from taskscope.core.step import Cost, ImageShape, Step, StepContext
 from taskscope.fpm.instrument import Capture, Microscope, overlap
 from taskscope.fpm.leds import led_grid
-from taskscope.fpm.projection import amplitudes_of, entries_at_once, recover_spectrum, schedule_of
+from taskscope.fpm.projection import entries_at_once, recover_spectrum, schedule_of
 from taskscope.fpm.pupil import ZERNIKE_NAMES
 from taskscope.fpm.simulation import Camera, ideal_frames
 from taskscope.fpm.step_auto import CalibratedSolver, calibration_target
 from taskscope.fpm.step_padding import analysis, synthesise
 from taskscope.fpm.windows import Windows, resize_spectrum, to_spectrum
-from taskscope.kernels.fft import LARGEST_GPU_SIDE, is_fast_size
+from taskscope.kernels.fft import is_fast_size
 
 Shape = tuple[int, int]
 
@@ -131,7 +131,7 @@ class FpmStep(Step):
         else:
             iterations = self.iterations or (20 if self._overlap() < 0.6 else 5)
             schedule = schedule_of(self._microscope().leds)
-            spectra, _ = recover_spectrum(amplitudes_of(frames, frames), windows, schedule, iterations)
+            spectra, _ = recover_spectrum(frames, windows, schedule, iterations)
         rows, columns = np.minimum(spectra.shape[1:], padded)
         return synthesise(resize_spectrum(spectra, (rows, columns)), shape[1:], padded).abs()
 
@@ -201,8 +201,8 @@ class FpmStep(Step):
 
 
 def _frame_side(bins: float) -> int:
-    """The smallest side above `bins` that the kernels are fast at."""
-    if bins < LARGEST_GPU_SIDE:
+    """The smallest side above `bins` that both kinds of kernel are fast at or, for large frames, the CPU's."""
+    if bins < 128:
         return max(8, 1 << int(bins).bit_length())
     return next(filter(is_fast_size, count(8 * (int(bins) // 8 + 1), 8)))
 

@@ -51,6 +51,8 @@ class Views:
     order: torch.Tensor
     """The frames to visit, in turn: integers (visit,), with no repeats."""
     sub_bin: SubBin | None = None
+    squared: bool = False
+    """Whether `amplitudes` holds intensities instead, which saves a copy. Negative ones then count as zero."""
 
 
 class Sums(NamedTuple):
@@ -116,7 +118,8 @@ def _sweep_torch(
         # Where the window sits in the frame's spectrum only tilts the field's phase, so it stays in the corner.
         fields = torch.fft.ifft2(source * pupil[:, None], views.amplitudes.shape[-2:], norm="forward")
         predicted = (_power(fields).sum(1) + (backgrounds[:, frame, None, None] + TINY)).sqrt()
-        measured = views.amplitudes[:, frame] * gains[:, frame, None, None]
+        measured = views.amplitudes[:, frame].clamp(min=0).sqrt() if views.squared else views.amplitudes[:, frame]
+        measured = measured * gains[:, frame, None, None]
         error = torch.where(measured < 0, (-measured - predicted).clamp(min=0), measured - predicted)
         ratio = error / predicted
         sums[:, frame] = torch.stack([term.sum((1, 2)) for term in (error * error, error * predicted, ratio)], -1)

@@ -30,6 +30,8 @@ from taskscope.kernels.jit import inline, kernel, routine
 from taskscope.kernels.simd import LANES, Floats, Indices, Vector
 from taskscope.kernels.threads import run_in_parallel
 
+_ONES = np.ones(LANES, np.float32)
+
 
 class _Batch(NamedTuple):
     """The arguments of `sweep`, with complex values as interleaved floats. Those not in use have no entries."""
@@ -37,6 +39,7 @@ class _Batch(NamedTuple):
     spectrum: Floats
     pupil: Floats
     amplitudes: Floats
+    squared: bool
     corners: Indices
     order: Indices
     steps: Floats
@@ -77,6 +80,7 @@ def sweep(
         as_floats(spectrum),
         as_floats(pupil),
         as_floats(views.amplitudes),
+        views.squared,
         np.ascontiguousarray(views.corners, np.int64),
         np.ascontiguousarray(views.order, np.int64),
         as_floats(steps),
@@ -104,20 +108,21 @@ def sweep(
 
 
 @simd.primitive
-def _load_first(typing: Any, array: Any, offset: Any, count: Any, otherwise: Any) -> Any:
-    """Read at most `count` lanes from memory; the rest come from the vector `otherwise`."""
+def _load_first(typing: Any, array: Any, offset: Any, count: Any) -> Any:
+    """Read at most `count` lanes from memory, and make the rest zero."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
         lanes = ir.VectorType(cgutils.int32_t, LANES)
         limit = builder.insert_element(lanes(ir.Undefined), values[2], cgutils.int32_t(0))
         mask = builder.icmp_signed("<", lanes(list(range(LANES))), builder.shuffle_vector(limit, limit, lanes(None)))
-        arguments = [builder.bitcast(address, values[3].type.as_pointer()), cgutils.int32_t(4), mask, values[3]]
-        declared = ir.FunctionType(values[3].type, [argument.type for argument in arguments])
+        zeros = ir.VectorType(ir.FloatType(), LANES)(None)
+        arguments = [builder.bitcast(address, zeros.type.as_pointer()), cgutils.int32_t(4), mask, zeros]
+        declared = ir.FunctionType(zeros.type, [argument.type for argument in arguments])
         name = f"llvm.masked.load.v{LANES}f32.p0"
         return builder.call(cgutils.get_or_insert_function(builder.module, declared, name), arguments)
 
-    return otherwise(array, types.intp, types.int32, otherwise), generate
+    return simd.VectorType(types.float32)(array, types.intp, types.int32), generate
 
 
 @simd.primitive
@@ -186,17 +191,18 @@ def _compare_bands(
     first_column: int,
     measured: Floats,
     upcoming: Floats,
-    gain: float,
-    background: float,
+    scalars: tuple[bool, float, float],
     sums: Any,
 ) -> tuple[Vector, Vector, Vector]:
     """Replace each band's field by field x (target / predicted - 1), and add to the frame's three sums."""
     bands, (height, width) = transform.bands, measured.shape
-    squares, products, ratios = sums
+    (squared, gain, background), (squares, products, ratios) = scalars, sums
+    overhang = UNKNOWN * (1 - _load_first(_ONES, 0, width - first_column))
     for row in range(height):
         # A band crosses the frame's rows, a pattern that the processor doesn't foresee.
         _prefetch(upcoming, first_column * height + row * LANES)
-        target = gain * _load_first(measured, row * width + first_column, width - first_column, simd.splat(UNKNOWN))
+        target = _load_first(measured, row * width + first_column, width - first_column)
+        target = gain * (simd.sqrt(simd.maximum(target, 0.0)) if squared else target) + overhang
         at = transform.row_slots[row]
         real, imag = read(bands, at, LANES)
         power, others = real * real + (imag * imag + background), range(1, len(bands))
@@ -259,7 +265,7 @@ def _visit(batch: _Batch, packed: _Packed, transform: Transform, entry: int, fra
     for column in range(0, measured.shape[1], LANES):
         for lit in leds:
             load_band(transform, lit, column)
-        sums = _compare_bands(transform, column, measured, upcoming, gain, background, sums)
+        sums = _compare_bands(transform, column, measured, upcoming, (batch.squared, gain, background), sums)
         for lit in leds:
             return_band(transform, lit, column)
     totals, scale = batch.sums[entry, frame], np.float32(1 / measured.size)

@@ -1,25 +1,30 @@
-"""The GPU kernel of `sweep`, for one lit LED per frame: a program for each entry, with the frame in its registers."""
+"""The GPU kernel of `sweep`, for one lit LED per frame: a program for each entry.
 
-import os
+A frame of up to `LARGEST_TILE` pixels stays in the registers. A larger one passes through scratch memory, in strips of
+columns and then in bands of rows. The pupil is padded with zeros to the frame's shape. Windows and pupils are read
+again after the transforms, as the cache is cheaper than the registers that they would hold meanwhile.
+"""
 
 import torch
 import triton
 import triton.language as tl
 
 from taskscope.fpm.sweep import TINY, Sums, Views
+from taskscope.fpm.windows_triton import as_complex, as_floats, block, window
 from taskscope.kernels.fft_triton import (
-    as_floats,
+    LARGEST_TILE,
+    Complex,
+    down_columns,
+    launch_options,
     like_transform,
-    read,
     roots_of_unity,
     times,
     transposed_fft2,
-    warps_for,
-    whole,
-    window,
 )
 
 _TINY = tl.constexpr(TINY)
+OVERRIDE = {}
+_MANY_ENTRIES = 1024
 
 
 def sweep(
@@ -31,13 +36,21 @@ def sweep(
     backgrounds: torch.Tensor,
     pupil_sums: bool,
 ) -> Sums:
-    count, (frames, height, width) = len(spectrum), views.amplitudes.shape[1:]
+    count, (rows, columns), (frames, height, width) = len(spectrum), pupil.shape[1:], views.amplitudes.shape[1:]
     sums = spectrum.real.new_zeros(count, frames, 3)
     change = spectrum.new_zeros(count, height, width) if pupil_sums else None
     weight = sums.new_zeros(count, height, width) if pupil_sums else None
-    rows, columns = pupil.shape[1:]
     padded = torch.nn.functional.pad(pupil, [0, width - columns, 0, height - rows])
     inputs = padded, views.amplitudes, views.corners, steps, gains, backgrounds, *(views.sub_bin or ())
+    parts = max(1, height * width // OVERRIDE.get("tile", LARGEST_TILE))
+    options = launch_options(height, width) | {
+        "SQUARED": views.squared,
+        "PARTS": parts,
+        "SLABS": 2 if views.sub_bin and height > 2 else 1,
+    }
+    if (height, width) == (32, 32) and count >= _MANY_ENTRIES and not views.sub_bin:
+        # A whole line in each thread takes a fifth less work, but one entry takes longer.
+        options |= {"RADIX": 32, "num_warps": 1, "maxnreg": 168}
     with torch.cuda.device_of(spectrum):
         _sweep_entry[(count,)](
             as_floats(spectrum),
@@ -46,6 +59,7 @@ def sweep(
             sums,
             None if change is None else as_floats(change),
             weight,
+            as_floats(spectrum.new_empty(count * (parts > 1), height, width)),
             roots_of_unity(spectrum.device),
             sum((len(values) > 1) << index for index, values in enumerate(inputs)),
             len(views.order),
@@ -53,121 +67,209 @@ def sweep(
             *spectrum.shape[1:],
             rows,
             columns,
-            height,
-            width,
-            num_warps=warps_for((height, width)),
-            num_stages=1,
-            maxnreg=int(os.environ.get("REGS", 0)) or None,
+            **options | OVERRIDE.get("options", {}),
         )
     return Sums(sums, *(None if total is None else total[:, :rows, :columns] for total in (change, weight)))
 
 
-@triton.jit
-def _own(batched, INDEX: tl.constexpr):
-    """This program's entry of an input. Bit `INDEX` of `batched` is 0 if one entry serves the whole batch."""
-    return tl.program_id(0).to(tl.int64) * (batched >> INDEX & 1)
+@triton.jit  # type: ignore[untyped-decorator]
+def _own(inputs: tl.tuple, INDEX: tl.constexpr, batched: int, floats_each: int) -> tl.tensor:
+    """This program's entry of an input. Bit INDEX of `batched` is 0 if one entry serves the whole batch."""
+    return inputs[INDEX] + tl.program_id(0).to(tl.int64) * (batched >> INDEX & 1) * floats_each
 
 
-@triton.jit
-def _window(spectrum, stride, corner, rows, columns, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    top, left = tl.load(corner).to(tl.int32), tl.load(corner + 1).to(tl.int32)
-    return window(spectrum, stride, top, left, rows, columns, HEIGHT, WIDTH)
-
-
-@triton.jit
-def _conjugate(value):
+@triton.jit  # type: ignore[untyped-decorator]
+def _conjugate(value: Complex) -> Complex:
     return value[0], -value[1]
 
 
-@triton.jit
-def _sub_bin_factor(inputs, batched, frame, frames, row, column, rows, columns):
-    row_ramps = inputs[6] + 2 * ((_own(batched, 6) * frames + frame) * rows + row)
-    column_ramps = inputs[7] + 2 * ((_own(batched, 7) * frames + frame) * columns + column)
-    row_ramp, column_ramp = (
-        (tl.load(row_ramps), tl.load(row_ramps + 1)),
-        (tl.load(column_ramps), tl.load(column_ramps + 1)),
-    )
-    row_edge = tl.load(inputs[8] + (_own(batched, 8) * frames + frame) * rows + row)
-    column_edge = tl.load(inputs[9] + (_own(batched, 9) * frames + frame) * columns + column)
-    ramp, rim = times(row_ramp, column_ramp), tl.clamp(row_edge + column_edge, 0.0, 1.0)
-    return ramp[0] * rim, ramp[1] * rim
+@triton.jit  # type: ignore[untyped-decorator]
+def _read_strip(
+    view: tl.tuple, top: int, left: int, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIP: tl.constexpr
+) -> tl.tuple:
+    """HEIGHT x STRIP from (top, left) on: the rows' numbers, pointers and mask, then the window, source and lens."""
+    visit, corners, spectrum, stride, rows, columns, pupil, sub_bin = view
+    frame = tl.load(visit).to(tl.int32)
+    first = spectrum + 2 * (tl.load(corners + 2 * frame) * stride + tl.load(corners + 2 * frame + 1) + left)
+    # The compiler can't tell that this adds zero, so it works out each row's addresses here. Otherwise it holds them
+    # all from before the loop over the frames, and spills the frame itself out of the registers.
+    row = top + tl.arange(0, HEIGHT)[:, None] + (frame >> 31 if WIDTH > 32 or len(sub_bin) > 0 else 0)
+    pointers, inside = window(first, stride, row, rows, columns - left, STRIP)
+    before, lens = as_complex(tl.load(pointers)), as_complex(tl.load(block(pupil + 2 * left, WIDTH, row, STRIP)))
+    source = before
+    if len(sub_bin) > 0:
+        column = tl.minimum(left + tl.arange(0, STRIP), columns - 1)[None, :]
+        factor = _sub_bin_factor(sub_bin, frame * rows + tl.minimum(row, rows - 1), frame * columns + column)
+        source, lens = times(before, factor), times(lens, factor)
+    return row, pointers, inside, before, source, lens
 
 
-@triton.jit
-def _compare(field, measured, background, sums):
-    """field x (target / predicted - 1). The frame's three sums are stored."""
+@triton.jit  # type: ignore[untyped-decorator]
+def _sub_bin_factor(sub_bin: tl.tuple, row: tl.tensor, column: tl.tensor) -> Complex:
+    row_ramps, column_ramps, row_edges, column_edges = sub_bin
+    row_ramp = tl.load(row_ramps + 2 * row), tl.load(row_ramps + 2 * row + 1)
+    real, imag = times(row_ramp, (tl.load(column_ramps + 2 * column), tl.load(column_ramps + 2 * column + 1)))
+    rim = tl.clamp(tl.load(row_edges + row) + tl.load(column_edges + column), 0.0, 1.0)
+    return real * rim, imag * rim
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _compare(
+    field: Complex, measured: tl.tensor, scalars: tl.tuple, roots: tl.tensor, RADIX: tl.constexpr, SQUARED: tl.constexpr
+) -> tl.tuple:
+    """weight x field x (target / predicted - 1), and the three sums. The field is transposed, and `measured` is not."""
+    gain, background, weight = scalars
+    if SQUARED:
+        measured = tl.sqrt(tl.maximum(measured, 0.0))
+    target = like_transform(tl.trans(measured), roots, RADIX) * gain
     power = field[0] * field[0] + (field[1] * field[1] + (background + _TINY))
     inverse = tl.rsqrt(power)
     predicted = power * inverse
-    error = tl.abs(measured) - predicted
-    error = tl.where(measured < 0, tl.maximum(error, 0.0), error)
+    error = target - predicted
+    if not SQUARED:
+        error = tl.where(target < 0, tl.maximum(-target - predicted, 0.0), error)
     ratio = error * inverse
-    tl.store(sums, tl.sum(tl.sum(error * error, 0)))
-    tl.store(sums + 1, tl.sum(tl.sum(error * predicted, 0)))
-    tl.store(sums + 2, tl.sum(tl.sum(ratio, 0)))
-    return field[0] * ratio, field[1] * ratio
+    totals = tl.sum(tl.sum(error * error, 0)), tl.sum(tl.sum(error * predicted, 0)), tl.sum(tl.sum(ratio, 0))
+    ratio *= weight
+    return (field[0] * ratio, field[1] * ratio), totals
 
 
-@triton.jit(do_not_specialize=["batched", "visits", "frames", "spectrum_rows", "spectrum_columns", "rows", "columns"])
-def _sweep_entry(
-    spectrum,
-    inputs,
-    order,
-    sums,
-    pupil_change,
-    pupil_weight,
-    roots,
-    batched,
-    visits,
-    frames,
-    spectrum_rows,
-    spectrum_columns,
-    rows,
-    columns,
+@triton.jit  # type: ignore[untyped-decorator]
+def _halves(values: tl.tensor) -> tl.tuple:
+    return tl.split(tl.permute(tl.reshape(values, [2, values.shape[0] // 2, values.shape[1]]), [1, 2, 0]))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _update_strip(
+    change: Complex,
+    view: tl.tuple,
+    top: int,
+    left: int,
+    step: tl.tensor,
+    pupil_sums: tl.tuple,
+    WIDTH: tl.constexpr,
+    SLABS: tl.constexpr,
+) -> None:
+    """In SLABS slabs of rows, one after the other, as each row needs a dozen registers."""
+    if SLABS > 1:
+        real, imag = _halves(change[0]), _halves(change[1])
+        _update_strip((real[0], imag[0]), view, top, left, step, pupil_sums, WIDTH, SLABS // 2)
+        _update_strip((real[1], imag[1]), view, top + real[0].shape[0], left, step, pupil_sums, WIDTH, SLABS // 2)
+    else:
+        _update_slab(change, view, top, left, step, pupil_sums, WIDTH)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _update_slab(
+    change: Complex, view: tl.tuple, top: int, left: int, step: tl.tensor, pupil_sums: tl.tuple, WIDTH: tl.constexpr
+) -> None:
+    HEIGHT: tl.constexpr = change[0].shape[0]
+    STRIP: tl.constexpr = change[0].shape[1]
+    row, pointers, inside, before, source, lens = _read_strip(view, top, left, HEIGHT, WIDTH, STRIP)
+    added = times(_conjugate(lens), change)
+    tl.store(pointers, tl.interleave(before[0] + added[0], before[1] + added[1]), inside)
+    if len(pupil_sums) > 0:
+        changes = block(pupil_sums[0] + 2 * left, WIDTH, row, STRIP)
+        total, added = as_complex(tl.load(changes)), times(_conjugate(source), change)
+        tl.store(changes, tl.interleave(total[0] + added[0], total[1] + added[1]), inside)
+        weights = pupil_sums[1] + (left + tl.arange(0, STRIP)[None, :]) + row * WIDTH
+        tl.store(weights, tl.load(weights) + step * (source[0] * source[0] + source[1] * source[1]))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _compare_bands(
+    scratch: tl.tensor,
+    measured: tl.tensor,
+    columns: int,
+    scalars: tl.tuple,
+    roots: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-):
-    entry = tl.program_id(0).to(tl.int64)
-    spectrum += 2 * entry * spectrum_rows * spectrum_columns
-    amplitudes = inputs[1] + _own(batched, 1) * frames * HEIGHT * WIDTH
-    corners = inputs[2] + _own(batched, 2) * frames * 2
-    pixels = tl.arange(0, HEIGHT)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    pupil = whole(inputs[0] + 2 * _own(batched, 0) * HEIGHT * WIDTH, HEIGHT, WIDTH)
-    # Beyond the window the pupil is zero, so repeating its last row and column there saves a mask on every load.
-    row, column = (
-        tl.minimum(tl.arange(0, HEIGHT), rows - 1)[:, None],
-        tl.minimum(tl.arange(0, WIDTH), columns - 1)[None, :],
-    )
-    for visit in range(visits):
-        frame = tl.load(order + visit)
-        step = tl.load(inputs[3] + _own(batched, 3) * frames + frame)
-        gain = tl.load(inputs[4] + _own(batched, 4) * frames + frame)
-        background = tl.load(inputs[5] + _own(batched, 5) * frames + frame)
-        measured = tl.load(amplitudes + frame * HEIGHT * WIDTH + pixels, eviction_policy="evict_first")
-        source = read(_window(spectrum, spectrum_columns, corners + 2 * frame, rows, columns, HEIGHT, WIDTH)[0])
-        if len(inputs) > 6:
-            source = times(source, _sub_bin_factor(inputs, batched, frame, frames, row, column, rows, columns))
-        field = transposed_fft2(times(source, read(pupil)), roots, 1)
-        field = _compare(
-            field, like_transform(tl.trans(measured), roots) * gain, background, sums + (entry * frames + frame) * 3
-        )
-        change = transposed_fft2(field, roots, -1)
-        change = change[0] * (step / (HEIGHT * WIDTH)), change[1] * (step / (HEIGHT * WIDTH))
+    BAND: tl.constexpr,
+    RADIX: tl.constexpr,
+    SQUARED: tl.constexpr,
+) -> tl.tuple:
+    """Transform the scratch along its rows, compare, and transform back. Only `columns` of it are in use."""
+    squares, products, ratios = 0.0, 0.0, 0.0
+    for top in range(0, HEIGHT, BAND):
+        row = top + tl.arange(0, BAND)[:, None]
+        amplitudes = tl.load(measured + tl.arange(0, WIDTH)[None, :] + row * WIDTH, eviction_policy="evict_first")
+        pointers, in_use = window(scratch, WIDTH, row, HEIGHT, columns, WIDTH)
+        real, imag = as_complex(tl.load(pointers, in_use, 0.0))
+        field = down_columns((tl.trans(real), tl.trans(imag)), roots, 1, RADIX)
+        field, totals = _compare(field, amplitudes, scalars, roots, RADIX, SQUARED)
+        real, imag = down_columns(field, roots, -1, RADIX)
+        tl.store(pointers, tl.interleave(tl.trans(real), tl.trans(imag)), in_use)
+        squares, products, ratios = squares + totals[0], products + totals[1], ratios + totals[2]
+    return squares, products, ratios
 
-        # Reading these again from the cache is cheaper than holding them in registers through the transforms.
-        in_spectrum, inside = _window(spectrum, spectrum_columns, corners + 2 * frame, rows, columns, HEIGHT, WIDTH)
-        before, lens = read(in_spectrum), read(pupil)
-        source = before
-        if len(inputs) > 6:
-            factor = _sub_bin_factor(inputs, batched, frame, frames, row, column, rows, columns)
-            source, lens = times(before, factor), times(lens, factor)
-        update = times(_conjugate(lens), change)
-        tl.store(in_spectrum, tl.interleave(before[0] + update[0], before[1] + update[1]), inside)
-        if pupil_change is not None:
-            changes = whole(pupil_change + 2 * entry * HEIGHT * WIDTH, HEIGHT, WIDTH)
-            total, update = read(changes), times(_conjugate(source), change)
-            tl.store(changes, tl.interleave(total[0] + update[0], total[1] + update[1]))
-            weights = pupil_weight + entry * HEIGHT * WIDTH + pixels
-            tl.store(weights, tl.load(weights) + step * (source[0] * source[0] + source[1] * source[1]))
+
+@triton.jit(do_not_specialize=["batched", "visits", "frames", "spectrum_rows", "spectrum_columns", "rows", "columns"])  # type: ignore[untyped-decorator]
+def _sweep_entry(
+    spectrum: tl.tensor,
+    inputs: tl.tuple,
+    order: tl.tensor,
+    sums: tl.tensor,
+    pupil_change: tl.tensor,
+    pupil_weight: tl.tensor,
+    scratch: tl.tensor,
+    roots: tl.tensor,
+    batched: int,
+    visits: int,
+    frames: int,
+    spectrum_rows: int,
+    spectrum_columns: int,
+    rows: int,
+    columns: int,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RADIX: tl.constexpr,
+    SQUARED: tl.constexpr,
+    PARTS: tl.constexpr,
+    SLABS: tl.constexpr,
+) -> None:
+    PIXELS: tl.constexpr = HEIGHT * WIDTH
+    STRIP: tl.constexpr = WIDTH // PARTS
+    entry, row = tl.program_id(0).to(tl.int64), tl.arange(0, HEIGHT)[:, None]
+    spectrum += 2 * entry * spectrum_rows * spectrum_columns
+    scratch += 2 * entry * PIXELS
+    pupil, amplitudes = _own(inputs, 0, batched, 2 * PIXELS), _own(inputs, 1, batched, frames * PIXELS)
+    corners, steps = _own(inputs, 2, batched, 2 * frames), _own(inputs, 3, batched, frames)
+    gains, backgrounds = _own(inputs, 4, batched, frames), _own(inputs, 5, batched, frames)
+    sub_bin: tl.tuple = ()
+    if len(inputs) > 6:
+        sub_bin = _own(inputs, 6, batched, 2 * frames * rows), _own(inputs, 7, batched, 2 * frames * columns)
+        sub_bin += _own(inputs, 8, batched, frames * rows), _own(inputs, 9, batched, frames * columns)
+    pupil_sums: tl.tuple = ()
+    if pupil_change is not None:
+        pupil_sums = pupil_change + 2 * entry * PIXELS, pupil_weight + entry * PIXELS
+    for visit in range(visits):
+        view = order + visit, corners, spectrum, spectrum_columns, rows, columns, pupil, sub_bin
+        frame = tl.load(order + visit)
+        step, measured = tl.load(steps + frame), amplitudes + frame * PIXELS
+        scalars = tl.load(gains + frame), tl.load(backgrounds + frame), step / PIXELS
+        if PARTS == 1:
+            whole = tl.load(measured + (row * WIDTH + tl.arange(0, WIDTH)[None, :]), eviction_policy="evict_first")
+            strip = _read_strip(view, 0, 0, HEIGHT, WIDTH, WIDTH)
+            field = transposed_fft2(times(strip[3], strip[5]), roots, 1, RADIX)
+            field, totals = _compare(field, whole, scalars, roots, RADIX, SQUARED)
+        else:
+            for left in range(0, columns, STRIP):
+                strip = _read_strip(view, 0, left, HEIGHT, WIDTH, STRIP)
+                real, imag = down_columns(times(strip[3], strip[5]), roots, 1, RADIX)
+                tl.store(block(scratch + 2 * left, WIDTH, strip[0], STRIP), tl.interleave(real, imag))
+            tl.debug_barrier()
+            totals = _compare_bands(
+                scratch, measured, columns, scalars, roots, HEIGHT, WIDTH, HEIGHT // PARTS, RADIX, SQUARED
+            )
+            tl.debug_barrier()
+        for term in tl.static_range(3):
+            tl.store(sums + (entry * frames + frame) * 3 + term, totals[term])
+        if PARTS == 1:
+            _update_strip(transposed_fft2(field, roots, -1, RADIX), view, 0, 0, step, pupil_sums, WIDTH, SLABS)
+        else:
+            for left in range(0, columns, STRIP):
+                change = as_complex(tl.load(block(scratch + 2 * left, WIDTH, row, STRIP)))
+                _update_strip(down_columns(change, roots, -1, RADIX), view, 0, left, step, pupil_sums, WIDTH, SLABS)
         # The next window overlaps this one, in other threads.
         tl.debug_barrier()

@@ -17,7 +17,7 @@ from taskscope.kernels.jit import routine
 from taskscope.kernels.simd import LANES, Floats, Indices
 
 POINT = 2 * LANES
-LARGEST_GPU_SIDE = 128
+LARGEST_GPU_SIDE = 256
 
 
 class Plan(NamedTuple):

@@ -1,84 +1,62 @@
-"""The 2-D FFT of a tile that one Triton program holds in registers. Sides are powers of two, up to 128.
+"""FFTs of a tile that one Triton program holds in registers. Sides are powers of two.
 
-Each thread runs whole butterflies on values of its own, so the threads meet only between stages. Complex tiles are
-(real, imaginary) pairs. Neither direction is scaled.
+Each thread runs whole butterflies, of up to RADIX points, on values of its own, so the threads meet only between
+stages. Neither direction is scaled.
 """
 
 # Triton compiles what follows a `return` too, unless it is under `else`.
 # ruff: noqa: RET505
 
 import math
-import os
 from functools import cache
+from typing import Any, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 
-_ROOTS = tl.constexpr(128)
-_LARGEST_RADIX = tl.constexpr(int(os.environ.get("RADIX", 16)))
+from taskscope.kernels.fft import LARGEST_GPU_SIDE
+
+Complex: TypeAlias = tl.tuple
+"""A (real, imaginary) pair of tensors."""
+
+LARGEST_TILE = 4096
+"""More points would spill out of the registers."""
+
+_ROOTS = tl.constexpr(LARGEST_GPU_SIDE)
 
 
 @cache
 def roots_of_unity(device: torch.device) -> torch.Tensor:
-    """exp(2 pi i j k / 128) as (j, cosine or sine, k). A thread's twiddles then lie at fixed steps from one address."""
+    """exp(2 pi i j k / largest side) as (j, cosine or sine, k). A thread's twiddles then lie at fixed steps from one address."""
     steps = torch.arange(_ROOTS.value, dtype=torch.float64)
     angles = torch.outer(steps, steps) * (math.tau / _ROOTS.value)
     return torch.stack([angles.cos(), angles.sin()], 1).to(device, torch.float32)
 
 
-def as_floats(values: torch.Tensor) -> torch.Tensor:
-    """As a kernel reads them: contiguous, with a complex value as two floats."""
-    values = values.resolve_conj().contiguous()
-    return torch.view_as_real(values) if values.is_complex() else values
+def launch_options(height: int, width: int) -> dict[str, Any]:
+    """For tiles of up to `height` x `width`, with 16 points in a thread."""
+    warps = max(1, min(height * width, LARGEST_TILE) // 512)
+    return {"HEIGHT": height, "WIDTH": width, "RADIX": 16, "num_warps": warps, "num_stages": 1, "maxnreg": 128}
 
 
-def warps_for(shape: tuple[int, ...]) -> int:
-    return max(
-        1, min(32, math.prod(shape) // (32 * int(os.environ.get("POINTS", 32 if math.prod(shape) > 4096 else 16))))
-    )
-
-
-@triton.constexpr_function
-def _cosine(turns):
+@triton.constexpr_function  # type: ignore[untyped-decorator]
+def _cosine(turns: float) -> float:
     return math.cos(math.tau * turns)
 
 
-@triton.constexpr_function
-def _first_radix(size):
+@triton.constexpr_function  # type: ignore[untyped-decorator]
+def _first_radix(size: int) -> int:
     return 1 << (size.bit_length() // 2)
 
 
-@triton.jit
-def read(floats, inside=None):
-    """The complex tile at the pointers (row, 2 x column). It is zero where not `inside`."""
-    values = tl.load(floats) if inside is None else tl.load(floats, inside, 0.0)
-    return tl.split(tl.reshape(values, [floats.shape[0], floats.shape[1] // 2, 2]))
-
-
-@triton.jit
-def window(matrix, stride, top, left, rows, columns, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    """Pointers (HEIGHT, 2 WIDTH) to the floats of a complex matrix, and which of them lie in the `rows` x `columns`
-    from (top, left). The others repeat the last row and column, so that loads need no mask."""
-    part = tl.arange(0, 2 * WIDTH)[None, :]
-    row, column = tl.arange(0, HEIGHT)[:, None], part // 2
-    in_row = matrix + (2 * (left + tl.minimum(column, columns - 1)) + part % 2)
-    return in_row + tl.minimum(top + row, top + rows - 1) * (2 * stride), (row < rows) & (column < columns)
-
-
-@triton.jit
-def whole(matrix, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    """Pointers to all of a complex matrix, dealt to the threads as those of a `window` are."""
-    return window(matrix, 0, 0, 0, 1, WIDTH, 1, WIDTH)[0] + tl.arange(0, HEIGHT)[:, None] * (2 * WIDTH)
-
-
-@triton.jit
-def times(left, right):
+@triton.jit  # type: ignore[untyped-decorator]
+def times(left: Complex, right: Complex) -> Complex:
     return left[0] * right[0] - left[1] * right[1], left[0] * right[1] + left[1] * right[0]
 
 
-@triton.jit
-def _butterflies(real, imag, SIGN: tl.constexpr):
+@triton.jit  # type: ignore[untyped-decorator]
+def _butterflies(real: tl.tensor, imag: tl.tensor, SIGN: tl.constexpr) -> tl.tuple:
     """The DFT along the last axis of (lane, N), as a tuple of N complex vectors. The recursion unrolls."""
     HALF: tl.constexpr = real.shape[1] // 2
     if HALF == 1:
@@ -88,7 +66,8 @@ def _butterflies(real, imag, SIGN: tl.constexpr):
         even_real, odd_real = tl.split(tl.reshape(real, [real.shape[0], HALF, 2]))
         even_imag, odd_imag = tl.split(tl.reshape(imag, [real.shape[0], HALF, 2]))
         even, odd = _butterflies(even_real, even_imag, SIGN), _butterflies(odd_real, odd_imag, SIGN)
-        low, high = (), ()
+        low: tl.tuple = ()
+        high: tl.tuple = ()
         for k in tl.static_range(HALF):
             if k == 0:
                 turned = odd[k]
@@ -101,8 +80,8 @@ def _butterflies(real, imag, SIGN: tl.constexpr):
         return low + high
 
 
-@triton.jit
-def _stack(points, PART: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr):
+@triton.jit  # type: ignore[untyped-decorator]
+def _stack(points: tl.tuple, PART: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """One part of `points[FIRST::STEP]`, as (lane, point)."""
     if len(points) == 2 * STEP:
         return tl.join(points[FIRST][PART], points[FIRST + STEP][PART])
@@ -111,8 +90,8 @@ def _stack(points, PART: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr):
         return tl.reshape(pairs, [pairs.shape[0], 2 * pairs.shape[1]])
 
 
-@triton.jit
-def by_columns(tile, roots):
+@triton.jit  # type: ignore[untyped-decorator]
+def _by_columns(tile: Complex, roots: tl.tensor) -> Complex:
     """The same tile, with each column in one thread's registers.
 
     Triton takes layouts only from loads and stores. Choosing between the tile and a loaded row, by a condition that
@@ -124,41 +103,41 @@ def by_columns(tile, roots):
     return tl.where(never, row, tile[0]), tl.where(never, row, tile[1])
 
 
-@triton.jit
-def _down_columns(tile, roots, SIGN: tl.constexpr):
+@triton.jit  # type: ignore[untyped-decorator]
+def down_columns(tile: Complex, roots: tl.tensor, SIGN: tl.constexpr, RADIX: tl.constexpr) -> Complex:
     """The DFT along the first axis. A long one is two short ones with twiddles between."""
     SIZE: tl.constexpr = tile[0].shape[0]
     LANES: tl.constexpr = tile[0].shape[1]
-    if SIZE <= _LARGEST_RADIX:
-        real, imag = by_columns(tile, roots)
+    if SIZE <= RADIX:
+        real, imag = _by_columns(tile, roots)
         points = _butterflies(tl.trans(real), tl.trans(imag), SIGN)
         return tl.trans(_stack(points, 0, 0, 1)), tl.trans(_stack(points, 1, 0, 1))
     else:
         FIRST: tl.constexpr = _first_radix(SIZE)
         SECOND: tl.constexpr = SIZE // FIRST
         tile = tl.reshape(tile[0], [FIRST, SECOND * LANES]), tl.reshape(tile[1], [FIRST, SECOND * LANES])
-        real, imag = _down_columns(tile, roots, SIGN)
+        real, imag = down_columns(tile, roots, SIGN, RADIX)
         tile = tl.reshape(real, [FIRST, SECOND, LANES]), tl.reshape(imag, [FIRST, SECOND, LANES])
         root = roots + tl.arange(0, SECOND)[None, :, None] * (_ROOTS // SIZE)
         root += tl.arange(0, FIRST)[:, None, None] * (2 * _ROOTS)
         real, imag = times(tile, (tl.load(root), tl.load(root + _ROOTS) * SIGN))
         real = tl.reshape(tl.permute(real, [1, 0, 2]), [SECOND, FIRST * LANES])
         imag = tl.reshape(tl.permute(imag, [1, 0, 2]), [SECOND, FIRST * LANES])
-        real, imag = _down_columns((real, imag), roots, SIGN)
+        real, imag = down_columns((real, imag), roots, SIGN, RADIX)
         return tl.reshape(real, [SIZE, LANES]), tl.reshape(imag, [SIZE, LANES])
 
 
-@triton.jit
-def transposed_fft2(tile, roots, SIGN: tl.constexpr):
+@triton.jit  # type: ignore[untyped-decorator]
+def transposed_fft2(tile: Complex, roots: tl.tensor, SIGN: tl.constexpr, RADIX: tl.constexpr) -> Complex:
     """X[l, k] = sum x[r, c] exp(SIGN 2 pi i (r k / rows + c l / columns)). A second call transposes it back."""
-    real, imag = _down_columns(tile, roots, SIGN)
-    return _down_columns((tl.trans(real), tl.trans(imag)), roots, SIGN)
+    real, imag = down_columns(tile, roots, SIGN, RADIX)
+    return down_columns((tl.trans(real), tl.trans(imag)), roots, SIGN, RADIX)
 
 
-@triton.jit
-def like_transform(values, roots):
+@triton.jit  # type: ignore[untyped-decorator]
+def like_transform(values: tl.tensor, roots: tl.tensor, RADIX: tl.constexpr) -> tl.tensor:
     """Real values, moved to the threads that hold the same places of a transform's result."""
     SIZE: tl.constexpr = values.shape[0]
-    LAST: tl.constexpr = SIZE if SIZE <= _LARGEST_RADIX else SIZE // _first_radix(SIZE)
+    LAST: tl.constexpr = SIZE if SIZE <= RADIX else SIZE // _first_radix(SIZE)
     lines = tl.reshape(values, [LAST, values.numel // LAST])
-    return tl.reshape(by_columns((lines, lines), roots)[0], values.shape)
+    return tl.reshape(_by_columns((lines, lines), roots)[0], values.shape)
