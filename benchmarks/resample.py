@@ -74,9 +74,13 @@ def resize_rows() -> Iterator[Row]:
     yield Row("`Resize` of that PIL image", seconds(ours), "Pillow", seconds(theirs), 1, "the same pixels")
 
 
+def difference(ours: np.ndarray, theirs: np.ndarray) -> str:
+    return f"differ by {np.abs(ours.astype(int) - theirs)[:, 40:-40, 40:-40].mean():.1f} grey levels on average"
+
+
 def rotation_rows() -> Iterator[Row]:
     image = photograph(*SIZE).numpy()
-    picture, middle = Image.fromarray(image.transpose(1, 2, 0)), np.s_[:, 40:-40, 40:-40]
+    picture = Image.fromarray(image.transpose(1, 2, 0))
     peers: dict[str, tuple[str, Callable[[], np.ndarray]]] = {
         "bilinear": ("Pillow", lambda: np.asarray(picture.rotate(30, Image.Resampling.BILINEAR)).transpose(2, 0, 1)),
         "bicubic": ("Pillow", lambda: np.asarray(picture.rotate(30, Image.Resampling.BICUBIC)).transpose(2, 0, 1)),
@@ -84,7 +88,7 @@ def rotation_rows() -> Iterator[Row]:
     }
     for method, (peer, theirs) in peers.items():
         ours = partial(resample.rotate, image, 30, method)
-        check = f"differ by {np.abs(ours().astype(int) - theirs())[middle].mean():.1f} grey levels on average"
+        check = difference(ours(), theirs())
         yield Row(f"{method} rotation, 224 px RGB", seconds(ours), peer, seconds(theirs), 1, check)
     cv2, interleaved = opencv(), np.asarray(picture)
     matrix = cv2.getRotationMatrix2D((111.5, 111.5), 30, 1)
@@ -93,7 +97,7 @@ def rotation_rows() -> Iterator[Row]:
             partial(resample.rotate, image, 30, method),
             partial(cv2.warpAffine, interleaved, matrix, SIZE, flags=flag),
         )
-        check = f"differ by {np.abs(ours().astype(int) - call().transpose(2, 0, 1))[middle].mean():.1f} grey levels on average"
+        check = difference(ours(), call().transpose(2, 0, 1))
         yield Row(f"{method} rotation, 224 px RGB", seconds(ours), "OpenCV", seconds(call), 1, check)
 
 

@@ -93,6 +93,7 @@ def test_wide_holes_and_lone_samples_are_filled():
     ramp, known = np.float32(np.indices((90, 120)).sum(0) / 210), np.ones((90, 120), bool)
     known[20:70, 25:95] = False
     assert np.abs(resample.fill(ramp * known, known) - ramp).max() < 0.1
+    np.testing.assert_array_equal(resample.fill(ramp, known | True), ramp)
     np.testing.assert_allclose(resample.fill(ramp, ramp == ramp.max()), ramp.max())
     np.testing.assert_allclose(resample.to_grid([[3.2, 4.1]], np.array([7]), (50, 70)), 7)
 
@@ -119,6 +120,13 @@ def test_to_grid_copes_with_uneven_density():
     result = resample.to_grid(points, np.sin(points[:, 0] / 9 + points[:, 1] / 14), (64, 60))
     rows, columns = np.indices((64, 60))
     assert (result - np.sin(rows / 9 + columns / 14)).std() < 0.05
+
+
+def test_crowded_noisy_points_average_out():
+    generator = np.random.default_rng(0)
+    points = generator.uniform(-0.5, 11.5, (200_000, 2))
+    result = resample.to_grid(points, np.sin(points[:, 1] / 2) + generator.normal(0, 0.2, len(points)), (12, 12))
+    assert np.abs(result - np.sin(np.arange(12) / 2)).max() < 0.05
 
 
 @pytest.mark.parametrize("waves", ["plane", "cosine"])

@@ -24,6 +24,7 @@ from taskscope.resample.methods import Method, checked_fill, choose_resampler, f
 DEFAULT_METHOD = "spline5"
 
 _WORST_CONDITION = 1e12
+_SINGULAR = "The matrix is singular: it collapses the picture to a line or a point. Check its entries."
 _MOST_ZOOM = 1e6
 
 
@@ -173,10 +174,13 @@ def _inverted(matrix: Any, source: Size) -> Doubles:
     # The determinant against the size of its own terms, which no shift or choice of units changes.
     products = [np.roll(forward[:, 1], -turn, 1) * np.roll(forward[:, 2], turn, 1) * forward[:, 0] for turn in (1, -1)]
     if (np.abs((products[0] - products[1]).sum(1)) * _WORST_CONDITION <= np.abs(products).sum((0, 2))).any():
-        raise InputError("The matrix is singular: it collapses the picture to a line or a point. Check its entries.")
+        raise InputError(_SINGULAR)
     # A matrix and its multiples are one warp. The picture's middle is in front of the horizon.
     depth = forward[:, 2] @ [(source[0] - 1) / 2, (source[1] - 1) / 2, 1]
-    return np.linalg.inv(forward / np.where(depth == 0, 1, depth)[:, None, None]).astype(np.float64)
+    backward = np.linalg.inv(forward / np.where(depth == 0, 1, depth)[:, None, None]).astype(np.float64)
+    if not (np.abs(backward) < _WORST_CONDITION**2).all():
+        raise InputError(_SINGULAR)
+    return backward
 
 
 def _checked_coordinates(coordinates: Array) -> torch.Tensor:

@@ -41,6 +41,8 @@ def interpolate(samples: Samples, wanted: torch.Tensor, settings: Pursuit) -> to
 
 
 def _interpolate(samples: Samples, wanted: torch.Tensor, waves: Waves) -> torch.Tensor:
+    if not wanted.any():
+        return samples.values.new_zeros(len(wanted), samples.planes, *wanted.shape[2:])
     estimate, trust = _blend_blocks(samples, wanted, waves)
     missing = wanted & (trust < 0.999)
     if not missing.any():

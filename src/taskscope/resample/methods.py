@@ -3,6 +3,7 @@
 import math
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from taskscope.core.arrays import require_finite
@@ -71,6 +72,8 @@ def finite_images(images: Any) -> torch.Tensor:
 
 def checked_fill(fill: float, dtype: torch.dtype) -> float:
     """The value for pixels outside the source, which the images' number type must hold."""
+    if np.ndim(fill) or isinstance(fill, str | None):
+        raise InputError(f"fill is {fill!r}, but it should be one number, for all channels.")
     if not dtype.is_floating_point:
         lowest, highest = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         if not lowest <= fill <= highest or fill != math.floor(fill):

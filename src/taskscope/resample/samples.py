@@ -1,6 +1,6 @@
 """Known samples, as pixels under a mask or as points anywhere, and their projections on a block's waves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -13,6 +13,7 @@ from taskscope.kernels.threads import thread_count
 from taskscope.resample.waves import Waves
 
 _CACHE_BYTES = 8 << 20
+_CELLS_PER_PIXEL = 6
 
 
 class Neighbourhoods(NamedTuple):
@@ -112,6 +113,30 @@ class Scattered:
         return Scattered(self.values, (self.points - 0.5) / 2)
 
     def around(self, wanted_blocks: torch.Tensor, waves: Waves) -> Iterator[Neighbourhoods]:
+        return self._thinned(wanted_blocks.shape[1:], waves)._around(wanted_blocks, waves)
+
+    def _thinned(self, grid: Sequence[int], waves: Waves) -> "Scattered":
+        """Where points crowd, those that share a small cell become their mean, which bounds a block's memory."""
+        block, support = waves.settings.block, waves.settings.support
+
+        def cells(per_pixel: float) -> torch.Tensor:
+            # What lies beyond every block's support falls in the outermost cells.
+            rows, columns = (
+                ((places + 2 * support).clamp(0, count * block + 4 * support) * per_pixel).long()
+                for places, count in zip(self.points.T, grid, strict=True)
+            )
+            return rows * (columns.max() + 1) + columns
+
+        if cells(1 / block).bincount().max() <= (_CELLS_PER_PIXEL * block) ** 2:
+            return self
+        _, cell, counts = cells(_CELLS_PER_PIXEL).unique(return_inverse=True, return_counts=True)
+        values, points = (
+            each.new_zeros(len(each), len(counts)).index_add_(1, cell, each) / counts
+            for each in (self.values.double(), self.points.T)
+        )
+        return Scattered(values.float(), points.T)
+
+    def _around(self, wanted_blocks: torch.Tensor, waves: Waves) -> Iterator[Neighbourhoods]:
         members, counts = self._members(wanted_blocks[0], waves)
         starts, device = counts.cumsum(0) - counts, counts.device
         # Blocks with similar counts go together, so that little is padding.

@@ -28,7 +28,16 @@ def as_images(images: Any) -> torch.Tensor:
     tensor = as_tensor(images, "the images")
     if tensor.ndim < 2 or 0 in tensor.shape[-2:]:
         raise InputError(f"The images have shape {tuple(tensor.shape)}. Pass (..., height, width), with some pixels.")
+    _require_within_limits("The images are", *tensor.shape[-2:])
     return tensor
+
+
+def _require_within_limits(what: str, height: int, width: int) -> None:
+    if height > MAX_SIDE or width > MAX_SIDE or height * width > MAX_PIXELS:
+        raise InputError(
+            f"{what} {height:,} x {width:,} pixels. "
+            f"The limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side: choose a smaller size."
+        )
 
 
 def checked_size(size: Sequence[int], planes: int = 1) -> tuple[int, int]:
@@ -39,11 +48,7 @@ def checked_size(size: Sequence[int], planes: int = 1) -> tuple[int, int]:
         raise InputError(f"size is {size!r}. Give two whole numbers, (height, width).") from None
     if min(height, width) < 1:
         raise InputError(f"size is {height} x {width}, but both sides should be 1 or more.")
-    if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
-        raise InputError(
-            f"The result would be {height:,} x {width:,} pixels. "
-            f"The limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side: choose a smaller size."
-        )
+    _require_within_limits("The result would be", height, width)
     if planes * height * width > MAX_VALUES:
         raise InputError(
             f"The result would hold {planes:,} planes of {height:,} x {width:,} pixels. "
