@@ -15,7 +15,15 @@ from taskscope.fpm.calibration import calibrate, find_orientation
 from taskscope.fpm.diagnosis import Verdict, judge_fit
 from taskscope.fpm.field_map import FieldMap, map_field
 from taskscope.fpm.findings import Findings
-from taskscope.fpm.layout import Axis, border_px, calibration_side, field_side, site_grid, textured_corners
+from taskscope.fpm.layout import (
+    Axis,
+    border_px,
+    calibration_side,
+    field_border_px,
+    field_side,
+    site_grid,
+    textured_corners,
+)
 from taskscope.fpm.levels import measure_levels, vignetting_weights
 from taskscope.fpm.mosaic import Mosaic
 from taskscope.fpm.optics import DEFOCUS, PARALLAX, build_optics, corrected
@@ -59,7 +67,13 @@ def reconstruct_auto(
     estimates = findings.estimates(cutter, calibration.orientation, stated, calibration.field_map, options)
     estimates = replace(estimates, explained=calibration.verdict.explained, warnings=calibration.verdict.warnings)
     return Reconstruction(
-        field, findings.pupil, findings.history, findings.converged, microscope, upsample, (estimates,)
+        field,
+        findings.pupil(microscope, capture.frame_shape),
+        findings.history,
+        findings.converged,
+        microscope,
+        upsample,
+        (estimates,),
     )
 
 
@@ -96,10 +110,10 @@ def _lay_out(cutter: TileCutter, calibration: Calibration, tile_px: int | None) 
     height, width = shape = cutter.readings.capture.frame_shape
     spread = cutter.middles_mm(list(product([0, height / 2, height], [0, width / 2, width])), 0)
     defocus_um = float(np.median(abs(calibration.field_map.at(spread)[:, DEFOCUS])))
-    border = border_px(calibration.search.microscope, defocus_um)
+    border = field_border_px(calibration.search.microscope, defocus_um)
     side = tile_px or field_side(shape, border)
-    if side < min(8 * border, max(shape) + 2 * border):
-        raise InputError(f"tile_px is {side}, but this blur needs tiles of {8 * border} px or more. Leave it out.")
+    if side < min(6 * border, max(shape) + 2 * border):
+        raise InputError(f"tile_px is {side}, but this blur needs tiles of {6 * border} px or more. Leave it out.")
     return Axis(height, side, border), Axis(width, side, border)
 
 

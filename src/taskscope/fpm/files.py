@@ -80,7 +80,7 @@ def read_capture(path: AnyPath, setup: Setup | AnyPath | None = None, **settings
         exposures=_exposures(full),
         saturation=full.saturation,
         amplitudes=bool(full.amplitudes),
-        pupil=_pupil(full.pupil) if full.pupil else None if full.crop else stored.pupil,
+        pupil=_pupil(full.pupil) if full.pupil else stored.pupil,
     )
 
 

@@ -10,7 +10,17 @@ from numpy.typing import NDArray
 from taskscope.core.arrays import as_tensor
 from taskscope.fpm.field_map import FieldMap
 from taskscope.fpm.instrument import Microscope
-from taskscope.fpm.optics import DEFOCUS, FIRST_MODE, PARALLAX, ROTATION, SHIFT, ZERNIKE, Corrections, corrected
+from taskscope.fpm.optics import (
+    DEFOCUS,
+    FIRST_MODE,
+    PARALLAX,
+    ROTATION,
+    SHIFT,
+    ZERNIKE,
+    Corrections,
+    corrected,
+    resample_pupil,
+)
 from taskscope.fpm.options import Options
 from taskscope.fpm.pupil import ZERNIKE_NAMES
 from taskscope.fpm.readings import unit_of
@@ -28,8 +38,9 @@ class Findings:
     """Lists have an entry for each tile."""
 
     converged: bool = True
-    pupil: torch.Tensor = field(default_factory=torch.Tensor)
+    _pupil: torch.Tensor = field(default_factory=torch.Tensor)
     """Of the tile nearest to the middle, as is `_further_phase`."""
+    _side: int = 0
     _further_phase: NDArray[np.float64] = field(default_factory=lambda: np.zeros(len(ZERNIKE_NAMES)))
     _nearest_mm: float = math.inf
     _histories: list[torch.Tensor] = field(default_factory=list)
@@ -49,10 +60,22 @@ class Findings:
         if distances_mm.min() < self._nearest_mm:
             self._nearest_mm, nearest = distances_mm.min(), int(distances_mm.argmin())
             aperture = solver.optics.aperture[nearest]
-            self.pupil = resize_spectrum(solver.pupil[nearest] * aperture, (tiles.side, tiles.side))
+            self._pupil, self._side = solver.pupil[nearest], tiles.side
             phase = (solver.pupil * solver.optics.pupil.conj())[nearest][aperture].angle()
             modes = solver.optics.modes[nearest][:, aperture]
             self._further_phase = np.linalg.lstsq(modes.T.numpy(force=True), phase.numpy(force=True))[0]
+
+    def pupil(self, microscope: Microscope, frame_shape: tuple[int, int]) -> torch.Tensor:
+        """The middle tile's pupil on a frame's frequency grid."""
+        radius = microscope.na * microscope.bins_per_na((self._side, self._side))[0]
+        radii = microscope.na * microscope.bins_per_na(frame_shape)
+        rows, columns = (
+            torch.arange(-int(bins), int(bins) + 1, device=self._pupil.device) / bins for bins in radii.tolist()
+        )
+        width = len(self._pupil)
+        along = [(width // 2 + radius * axis) / (width - 1) * 2 - 1 for axis in (rows, columns)]
+        pupil = resample_pupil(self._pupil, along[0], along[1]) * (rows[:, None] ** 2 + columns**2 <= 1)
+        return resize_spectrum(pupil, frame_shape)
 
     @property
     def history(self) -> torch.Tensor:
@@ -84,7 +107,7 @@ class Findings:
             distrusted_frames=tuple(((trust < 0.5).nonzero()[:, 0] + 1).tolist()),
             gains=tuple(gains.tolist()),
             explained=math.nan,
-            tile_px=len(self.pupil),
+            tile_px=self._side,
             tiles=len(self._histories),
         )
         return replace(estimates, notes=_describe(estimates, stated, options))

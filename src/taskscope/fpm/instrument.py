@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from taskscope.core.arrays import Array
+from taskscope.core.arrays import Array, as_tensor
 from taskscope.core.errors import InputError
 from taskscope.fpm.leds import Leds, frozen_array, require_within
 
@@ -119,6 +119,8 @@ class Capture:
     """What was assumed or left out in reading the frames."""
 
     def __post_init__(self) -> None:
+        if not hasattr(self.frames, "shape"):
+            vars(self)["frames"] = as_tensor(self.frames, "the frames").numpy()
         shape, expected = tuple(self.frames.shape), self.microscope.leds.frame_count
         if len(shape) < 3 or 0 in shape:
             raise InputError(f"The frames have the shape {shape}, but it should be (..., {expected}, H, W).")

@@ -12,13 +12,19 @@ from taskscope.fpm.readings import Readings
 _SMALLEST_SIDE, _USUAL_SIDE, _LARGEST_SIDE = 32, 128, 1024
 _SIDES_FOR_ANOTHER_SITE = 2, 3.5, 7
 # In borders: how much of a tile's edge is thrown away, and over how much neighbours then fade into each other.
-_MARGIN, _BLEND = 1.5, 2.5
+_MARGIN, _BLEND = 1.25, 1.5
+_LEAST_FIELD_BORDER = 7
 
 
 def border_px(microscope: Microscope, defocus_um: float) -> int:
     """How far light from outside a tile reaches into it."""
     blur_um = 0.9 * microscope.wavelength_um / microscope.na + 0.6 * abs(defocus_um) * microscope.na
-    return min(math.ceil(blur_um / microscope.pixel_um), _LARGEST_SIDE // 10)
+    return min(math.ceil(blur_um / microscope.pixel_um), _LARGEST_SIDE // 16)
+
+
+def field_border_px(microscope: Microscope, defocus_um: float) -> int:
+    """Wider than calibration needs: a tile's phase must also bend round in it, to meet that of the opposite edge."""
+    return max(_LEAST_FIELD_BORDER, round(1.4 * border_px(microscope, defocus_um)))
 
 
 def calibration_side(microscope: Microscope, frame_shape: tuple[int, int], border: int) -> int:

@@ -107,6 +107,8 @@ def stray_light(
 
     Scattered light is speckle, which varies by its own mean or more. What the calmest blocks hold beyond that is stray.
     """
+    if not dark_field.any():
+        return torch.zeros_like(levels.noise), levels.noise
     side = min(round(3.5 * microscope.wavelength_um / (microscope.na * microscope.pixel_um)), *frames.shape[1:])
     stride = max(side, min(frames.shape[1:]) // 6)
     blocks = frames.unfold(1, side, stride).unfold(2, side, stride).flatten(3).flatten(1, 2)

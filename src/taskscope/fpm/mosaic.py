@@ -1,8 +1,7 @@
-"""Blend tiles into one field, with their phases matched.
+"""Blend tiles into one field, with their phase and brightness matched.
 
-The frames say little about the slowest changes of phase, so every tile has a constant and a tilt of its own, and all
-share some tilt and curvature that the illumination left in them. The object cancels where two tiles overlap, and
-these terms are fitted to what remains there. The same fit evens out the tiles' brightness.
+The frames say little about the slowest changes of phase, so every tile comes with a constant and a tilt of its own.
+The object cancels where two tiles overlap, and these terms are fitted, for all tiles at once, to what remains there.
 """
 
 from itertools import product
@@ -16,9 +15,11 @@ from scipy.sparse.linalg import spsolve
 
 from taskscope.fpm.layout import Axis
 
-_OWN_TERMS, _SHARED_TERMS = 3, 4
-# How firmly a tile's constant and tilts, and the shared terms, are held at zero, next to a typical overlap's weight.
-_OWN_RIDGE, _SHARED_RIDGE = (0.01, 0.02, 0.02), 1e-5
+# How firmly a tile's constant and two tilts are held as they were solved, next to a typical overlap's weight. Without
+# this, small errors would add up to a drift across the field.
+_RIDGE = 0.01, 0.02, 0.02
+_TERMS = len(_RIDGE)
+_ROWS_AT_ONCE = 256
 
 
 class Mosaic:
@@ -27,6 +28,7 @@ class Mosaic:
     def __init__(self, rows: Axis, columns: Axis, upsample: int, device: torch.device) -> None:
         self.axes, self.upsample, self._side = (rows, columns), upsample, rows.side
         self._starts = rows.starts, columns.starts
+        self._grid = len(rows.starts), len(columns.starts)
         self._weights = rows.weights(upsample).to(device), columns.weights(upsample).to(device)
         self._field = torch.zeros(rows.size * upsample, columns.size * upsample, dtype=torch.complex64, device=device)
         # Blended apart: wherever two tiles differ in phase, their complex sum would show a dark seam.
@@ -36,11 +38,9 @@ class Mosaic:
 
     def add(self, tile: torch.Tensor) -> None:
         """Add the next tile's field, turned to the phase of those already there."""
-        row, column = divmod(len(self._turns), len(self._starts[1]))
-        (rows, tile_rows, row_weights), (columns, tile_columns, column_weights) = (
-            self._span(0, row),
-            self._span(1, column),
-        )
+        row, column = divmod(len(self._turns), self._grid[1])
+        rows, tile_rows, row_weights = self._span(0, row)
+        columns, tile_columns, column_weights = self._span(1, column)
         weighted = tile[tile_rows, tile_columns] * (row_weights[:, None] * column_weights)
         turn = float((self._field[rows, columns] * weighted.conj()).sum().angle())
         self._field[rows, columns].add_(weighted, alpha=np.exp(1j * turn))
@@ -52,8 +52,8 @@ class Mosaic:
     def finish(self, scale: float) -> torch.Tensor:
         """The field times `scale`, with its mean at phase zero."""
         row_terms, coefficients, column_terms = self._correction()
-        for first in range(0, len(self._field), 256):
-            rows = slice(first, first + 256)
+        for first in range(0, len(self._field), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
             field, (growth, phase) = self._field[rows], row_terms[rows] @ coefficients @ column_terms.T
             ratio = growth.exp() * self._amplitude[rows] / _magnitude(field).clamp(min=1e-12)
             field *= torch.complex(ratio * phase.cos(), ratio * phase.sin())
@@ -67,66 +67,54 @@ class Mosaic:
 
     def _correction(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The fitted terms, blended as the tiles were: A B C^T is the log amplitude and the phase to add."""
-        counts = len(self._starts[0]), len(self._starts[1])
-        solution = self._fit_terms()
-        own, shared = solution[:-_SHARED_TERMS].reshape(*counts, _OWN_TERMS), solution[-_SHARED_TERMS:]
-        # By power of the row and of the column coordinate.
-        table = np.zeros((3, counts[0], 3, counts[1]), complex)
-        table[0, :, 0], table[1, :, 0], table[0, :, 1] = own[..., 0], own[..., 1] + shared[0], own[..., 2] + shared[1]
-        table[2, :, 0], table[0, :, 2] = shared[2:]
+        constants, row_tilts, column_tilts = np.moveaxis(self._fit_terms().reshape(*self._grid, _TERMS), -1, 0)
+        table = np.block([[constants, column_tilts], [row_tilts, np.zeros_like(constants)]])
         terms = []
         for starts, weights in zip(self._starts, self._weights, strict=True):
             pixels = torch.arange(weights.shape[1], device=weights.device) / self.upsample
             along = (pixels - weights.new_tensor(starts)[:, None]) / self._side - 0.5
-            terms.append(torch.cat([weights * along**power for power in range(3)]).T)
-        parts = np.stack([table.real, table.imag]).reshape(2, 3 * counts[0], -1)
-        return terms[0], terms[0].new_tensor(parts), terms[1]
+            terms.append(torch.cat([weights, weights * along]).T)
+        return terms[0], terms[0].new_tensor(np.stack([table.real, table.imag])), terms[1]
 
     def _fit_terms(self) -> NDArray[Any]:
-        """Each tile's own terms in turn, and then the shared ones, of the complex logarithm of its correction."""
-        rows, columns = len(self._starts[0]), len(self._starts[1])
-        count = rows * columns * _OWN_TERMS + _SHARED_TERMS
+        """For each tile in turn, the terms of the complex logarithm of its correction."""
+        rows, columns = self._grid
+        target = np.zeros(rows * columns * _TERMS, complex)
         pairs = [
             self._overlap((row, column), (row + down, column + right))
             for row, column, (down, right) in product(range(rows), range(columns), [(0, 1), (1, 0)])
             if row + down < rows and column + right < columns
         ]
         if not pairs:
-            return np.zeros(count)
+            return target
         unknowns, grams, targets = map(np.array, zip(*pairs, strict=True))
         places = np.broadcast_arrays(unknowns[:, :, None], unknowns[:, None, :])
-        normal = sparse.csc_array((grams.ravel(), (places[0].ravel(), places[1].ravel())), (count, count))
-        ridge = np.append(np.tile(_OWN_RIDGE, rows * columns), [_SHARED_RIDGE] * _SHARED_TERMS)
-        ridge *= grams[:, 0, 0].mean() + 1e-30
-        # A constant is held at undoing the tile's turn: as solved, each has a mean phase near zero.
-        turns = np.reshape(self._turns, (rows, columns))
+        normal = sparse.csc_array((grams.ravel(), (places[0].ravel(), places[1].ravel())), (len(target),) * 2)
+        ridge = np.tile(_RIDGE, rows * columns) * (grams[:, 0, 0].mean() + 1e-30)
+        turns = np.reshape(self._turns, self._grid)
         turns[:, 0] = np.unwrap(turns[:, 0])
-        target = np.zeros(count, complex)
-        target[:-_SHARED_TERMS:_OWN_TERMS] = -1j * np.unwrap(turns, axis=1).ravel()
-        target *= ridge
+        target[::_TERMS] = -1j * np.unwrap(turns, axis=1).ravel() * ridge[::_TERMS]
         np.add.at(target, unknowns, targets)
         return np.asarray(spsolve(normal + sparse.diags_array(ridge), target))
 
     def _overlap(self, *tiles: tuple[int, int]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        """The unknowns that two neighbours involve, and their normal equations for making the two agree."""
+        """The unknowns of two neighbours, and the normal equations for making them agree."""
         shares = [
-            (weights[a] * weights[b])[:: self.upsample].numpy(force=True)
-            for weights, a, b in zip(self._weights, *tiles, strict=True)
+            (weights[first] * weights[second])[:: self.upsample].numpy(force=True)
+            for weights, first, second in zip(self._weights, *tiles, strict=True)
         ]
         pixels = [np.flatnonzero(share)[::2] for share in shares]
-        numbers = [row * len(self._starts[1]) + column for row, column in tiles]
+        numbers = [row * self._grid[1] + column for row, column in tiles]
         values, terms = [], []
-        for number, tile in zip(numbers, tiles, strict=True):
-            inside = np.ix_(*(at - starts[index] for at, starts, index in zip(pixels, self._starts, tile, strict=True)))
+        for number, (row, column) in zip(numbers, tiles, strict=True):
+            inside = np.ix_(pixels[0] - self._starts[0][row], pixels[1] - self._starts[1][column])
             values.append(self._coarse[number][inside].ravel())
-            row, column = (at.ravel() / self._side - 0.5 for at in np.broadcast_arrays(*inside))
-            terms.append(np.stack([np.ones_like(row), row, column, row**2, column**2]))
-        design = np.concatenate([terms[0][:_OWN_TERMS], -terms[1][:_OWN_TERMS], (terms[0] - terms[1])[1:]])
-        difference = values[1] * values[0].conj()
+            tilts = [at.ravel() / self._side - 0.5 for at in np.broadcast_arrays(*inside)]
+            terms.append(np.stack([np.ones(len(values[0])), *tilts]))
+        design, difference = np.concatenate([terms[0], -terms[1]]), values[1] * values[0].conj()
         mismatch = np.log((abs(values[1]) + 1e-9) / (abs(values[0]) + 1e-9)) + 1j * np.angle(difference)
         weighted = design * (np.outer(shares[0][pixels[0]], shares[1][pixels[1]]).ravel() * abs(difference))
-        shared = len(self._coarse) * _OWN_TERMS + np.arange(_SHARED_TERMS)
-        unknowns = np.append(np.add.outer(np.multiply(numbers, _OWN_TERMS), range(_OWN_TERMS)), shared)
+        unknowns = np.add.outer(np.multiply(numbers, _TERMS), range(_TERMS)).ravel()
         return unknowns, weighted @ design.T, weighted @ mismatch
 
 

@@ -115,7 +115,8 @@ def build_optics(
         1j * wavefront(rows, columns, microscope, tensor(corrections[:, DEFOCUS, None, None]), zernike_rad)
     )
     if measured_pupil is not None:
-        pupil = pupil * _resample_pupil(measured_pupil.to(pupil), bins / (bins_per_na * microscope.na))
+        stated = bins / (bins_per_na * microscope.na)
+        pupil = pupil * resample_pupil(measured_pupil.to(pupil), stated, stated)
 
     remainders = tensor(shifts - whole)
     slopes = torch.einsum("bij,bkmj->bkmi", tensor(_phase_curvature(microscope, corrections)), remainders)
@@ -159,8 +160,9 @@ def _phase_curvature(microscope: Microscope, corrections: Corrections) -> NDArra
     return np.moveaxis(np.array([[defocus - upright, oblique], [oblique, defocus + upright]]), -1, 0)
 
 
-def _resample_pupil(pupil: torch.Tensor, coordinates: torch.Tensor) -> torch.Tensor:
-    grid = torch.stack(torch.meshgrid(coordinates, coordinates, indexing="xy"), -1)
+def resample_pupil(pupil: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    """`pupil` (n, n) on a grid whose coordinates run from -1 at its first sample to 1 at its last."""
+    grid = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), -1)
     parts = torch.view_as_real(pupil).movedim(-1, 0)
     parts = torch.nn.functional.grid_sample(parts[None], grid[None], "bicubic", "border", align_corners=True)[0]
     return torch.complex(parts[0], parts[1])

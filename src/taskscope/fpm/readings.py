@@ -122,8 +122,9 @@ def open_readings(capture: Capture, frames: Any, device: torch.device) -> Iterat
                 raw = as_tensor(frame, "the frames")
                 require_real(raw)
                 require_finite(raw, f"frame {index + 1}")
-                means.append(intensities(capture, raw, frames=index).mean())
+                # As plain numbers: tiny tensors between whole frames would keep the heap from reusing their memory.
+                means.append(float(intensities(capture, raw, frames=index).mean()))
                 highest = max(highest, float(raw.to(torch.float32).max()))
                 advance(1)
         saturation = highest if capture.saturation is None else capture.saturation
-        yield Readings(capture, source, torch.stack(means).to(device), saturation, device)
+        yield Readings(capture, source, torch.tensor(means, device=device), saturation, device)

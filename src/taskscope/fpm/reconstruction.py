@@ -126,17 +126,11 @@ def _auto(
 
 
 def _stacked(results: list[Any], stated: Microscope) -> Reconstruction:
-    """Shorter histories keep their last value, and pupils from smaller tiles are repeated onto the largest grid."""
+    """Shorter histories keep their last value."""
     passes = torch.arange(max(len(result.history) for result in results))
-    side = max(len(result.pupil) for result in results)
-
-    def enlarged(pupil: torch.Tensor) -> torch.Tensor:
-        index = (torch.arange(side) * (len(pupil) / side)).round().long().clamp(max=len(pupil) - 1)
-        return pupil[index][:, index]
-
     return Reconstruction(
         torch.stack([result.field for result in results]),
-        torch.stack([enlarged(result.pupil) for result in results]),
+        torch.stack([result.pupil for result in results]),
         torch.stack([result.history[passes.clamp(max=len(result.history) - 1)] for result in results]),
         all(result.converged for result in results),
         stated,

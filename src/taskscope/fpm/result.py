@@ -57,7 +57,7 @@ class Reconstruction:
     field: Array
     """Complex transmission, (..., H x upsample, W x upsample)."""
     pupil: Array
-    """Complex and centred, on the frequency grid of a frame or, in a tiled field, of the middle tile."""
+    """(..., H, W): complex and centred, on a frame's frequency grid. In a wide field, that of the middle."""
     history: Array
     """(..., pass): the residual of each pass, sum (|predicted| - measured amplitude)^2 / sum measured intensity."""
     converged: bool

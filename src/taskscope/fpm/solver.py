@@ -5,18 +5,18 @@ from dataclasses import dataclass
 import torch
 
 from taskscope.fpm.optics import RIM_WIDTH, Optics
+from taskscope.fpm.pupil_recovery import PupilRecovery
 from taskscope.fpm.sweep import Sums, Views, sweep
 from taskscope.fpm.tiles import Tiles
 from taskscope.fpm.windows import resize_spectrum, to_field, to_spectrum
 
+# The object alone changes in the first passes: until it is about right, it would mislead every other estimate.
 _SETTLING_PASSES = 2
-_STALLED = 0.08
-_LAST_STEP = 0.1
-_TRUSTED_RESIDUAL = 3.0
-_FAULTY = 0.01
-_PUPIL_BLUR = 0.07
-_PUPIL_MOMENTUM = 0.5
-_LARGEST_TRANSMISSION = 1.3
+# The step halves after each pass that takes less than this off the score, and the solve ends below the last step.
+_STALLED, _LAST_STEP = 0.08, 0.1
+# No sound frame errs by much more than a good bright-field one. Vignetted and broken ones do.
+_TRUSTED_ERROR = 3.0
+_MISPLACED_WEIGHT = 0.01
 _LARGEST_GAIN = 100.0
 _TINY = 1e-20
 
@@ -54,9 +54,8 @@ class Solver:
         ones = tiles.means.new_ones(len(self.pupil), tiles.means.shape[1])
         self.gains = self._first_gains = ones if gains is None else ones * gains
         self.backgrounds = ones * (tiles.offsets + tiles.floors)
-        self.trust = self._weights = weights * torch.where(
-            torch.logical_or(*optics.misplaced(tiles.unscattered)), _FAULTY, ones
-        )
+        misplaced = torch.logical_or(*optics.misplaced(tiles.unscattered))
+        self.trust = self._weights = weights * torch.where(misplaced, _MISPLACED_WEIGHT, ones)
         self.errors = ones
         """(batch, frame): the mean squared amplitude error in the last pass."""
         self.explained = ones
@@ -64,7 +63,7 @@ class Solver:
         self.steps = ones[:, 0]
         self._residuals: list[torch.Tensor] = []
         self._passes = torch.zeros_like(self.steps, dtype=torch.int64)
-        self._pupil_velocity = torch.zeros_like(self.pupil)
+        self._pupil_recovery = PupilRecovery(optics)
         self._visited = torch.zeros_like(ones[0]).index_fill_(0, order, 1)
         # Far outside the aperture, a bright frame only had a longer exposure.
         self._unscattered = tiles.unscattered * ((optics.angles < 1 + 2 * RIM_WIDTH) | (optics.corners.shape[2] > 1))
@@ -130,15 +129,14 @@ class Solver:
         visited = self.errors[:, self.order]
         self._passes += active
         self._residuals.append(visited.sum(1) / self.tiles.means[:, self.order].sum(1).clamp(min=_TINY))
-        # No sound frame errs by much more than a good bright-field one. Vignetted and broken ones do.
         usual = visited.masked_fill(~self._bright, torch.nan).nanquantile(0.3, dim=1, keepdim=True)
-        self.trust = self._weights * ((_TRUSTED_RESIDUAL * usual + 1e-12) / (self.errors + 1e-12)).clamp(max=1)
+        self.trust = self._weights * ((_TRUSTED_ERROR * usual + 1e-12) / (self.errors + 1e-12)).clamp(max=1)
         return sums
 
     def _correct(self, sums: Sums, plan: Plan, steps: torch.Tensor) -> None:
         """One damped Gauss-Newton step on each unknown of the model: intensity = gain x |field|^2 + background."""
         if sums.pupil_change is not None and sums.pupil_weight is not None:
-            self._correct_pupil(sums.pupil_change, sums.pupil_weight, steps.sqrt())
+            self.pupil = self._pupil_recovery.corrected(self.pupil, sums.pupil_change, sums.pupil_weight, steps.sqrt())
         tiles, active = self.tiles, (steps > 0)[:, None]
         by_predicted = sums.frames[..., 1] * self.gains / tiles.pixels
         over_predicted = sums.frames[..., 2] / tiles.pixels
@@ -155,35 +153,11 @@ class Solver:
         signal = (tiles.means - self.backgrounds).clamp(min=0)
         change = (2 * slope / (signal**2 / (tiles.means + _TINY) + 4 * self.errors + _TINY)).clamp(-0.7, 0.7)
         # Dark-field frames too faint to tell their own gain follow the others, which were likely exposed alike.
-        common = (change * confidence * dark_field).sum(1, keepdim=True) / (
-            (confidence * dark_field).sum(1, keepdim=True) + 1
-        )
+        votes = confidence * dark_field
+        common = (change * votes).sum(1, keepdim=True) / (votes.sum(1, keepdim=True) + 1)
         confidence = torch.maximum(confidence, (self._unscattered == 1) * self.trust)
         gains = self.gains * (active * torch.lerp(common * dark_field, change, confidence)).exp()
         # Left alone, all gains would drift together, and the object's brightness the other way.
         scale = ((gains[:, self.order].log() * self._bright).sum(1) / self._bright.sum(1)).exp()
         self.gains = (gains / scale[:, None]).clamp(1 / _LARGEST_GAIN, _LARGEST_GAIN)
         self.spectrum *= scale.sqrt()[:, None, None]
-
-    def _correct_pupil(self, change: torch.Tensor, weight: torch.Tensor, steps: torch.Tensor) -> None:
-        """A least-squares correction, smoothed: a rough pupil would fit noise, and print the LEDs as stripes."""
-        aperture, coordinates = self.optics.aperture, self.optics.coordinates
-        # Where an LED's unscattered light falls, the weight is huge, but shows only that LED's gain.
-        cap = 3 * weight.masked_fill(~aperture, torch.nan).flatten(1)[:, ::3].nanmedian(1).values[:, None, None] + 1e-30
-        capped = torch.minimum(weight / cap, 10 * cap / weight).clamp(max=1)
-        relative = change * self.pupil.conj() * (capped / (weight + 1e-30))
-        blur = torch.exp(
-            -0.5 * ((coordinates[:, :, None] - coordinates[:, None, :]) / _PUPIL_BLUR).square().clamp(max=60)
-        )
-        blur = (blur / blur.sum(2).amax(1)[:, None, None])[:, None]
-        real, imaginary, total = (blur @ torch.stack([relative.real, relative.imag, capped], 1) @ blur).unbind(1)
-        correction = torch.complex(real, imaginary) / (total + 0.01)
-        # A constant or a tilt in the pupil only scales or moves the object.
-        for mode in (torch.ones_like(coordinates)[:, None], coordinates[:, None], coordinates[:, :, None]):
-            inside = mode * aperture
-            correction = correction - mode * (correction * inside).sum((1, 2), keepdim=True) / inside.square().sum(
-                (1, 2), keepdim=True
-            )
-        self._pupil_velocity = _PUPIL_MOMENTUM * self._pupil_velocity + correction
-        pupil = self.pupil * (steps[:, None, None] * self._pupil_velocity).exp()
-        self.pupil = pupil / (pupil.abs() / _LARGEST_TRANSMISSION).clamp(min=1)

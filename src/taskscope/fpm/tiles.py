@@ -72,10 +72,7 @@ class TileCutter:
         count, side = band.shape[:2]
         amplitudes = torch.empty(len(lefts), count, side, side, device=band.device)
         facts = [self._fill(out, band, top, left, border) for left, out in zip(lefts, amplitudes, strict=True)]
-        return Tiles(amplitudes, *(torch.stack(fact) for fact in zip(*facts, strict=True)))
-
-    def cut_one(self, corner: tuple[int, int], side: int, border: int) -> Tiles:
-        return self.cut(self.band(corner[0], side), corner[0], [corner[1]], border)
+        return Tiles(amplitudes, **{name: torch.stack([each[name] for each in facts]) for name in facts[0]})
 
     def batches(self, corners: Sequence[tuple[int, int]], side: int, border: int, size: int) -> Iterator[Tiles]:
         """The tiles at `corners`, which go row by row, `size` at a time."""
@@ -97,38 +94,38 @@ class TileCutter:
         index = torch.arange(first, first + side)
         return index.clamp(0, size - 1), slice(max(border, -first), min(side - border, size - first))
 
-    def _fill(self, out: torch.Tensor, band: torch.Tensor, top: int, left: int, border: int) -> list[torch.Tensor]:
+    def _fill(self, out: torch.Tensor, band: torch.Tensor, top: int, left: int, border: int) -> dict[str, torch.Tensor]:
         """Write one tile's amplitudes to `out`, and return the rest of its `Tiles` fields."""
         capture, levels, side = self.readings.capture, self.levels, out.shape[-1]
         rows, known_rows = self._pixels(0, top, side, border)
         columns, known_columns = self._pixels(1, left, side, border)
         raw = padded(band[..., int(columns[0]) : int(columns[-1]) + 1], columns, 2)
         values = intensities(capture, raw, (rows[:, None], columns))
-        stride = max(1, side // _SAMPLES_PER_SIDE) | 1
-        sample = values[:, known_rows, known_columns][:, ::stride, ::stride].flatten(1)
-        means = sample.mean(1) - levels.dark
-        unscattered = unscattered_share(means, capture.microscope)
-        floors, noise = torch.zeros_like(means), levels.noise
-        if self.stray_light:
-            floors, noise = stray_light(
-                values[:, known_rows, known_columns], unscattered == 0, levels, capture.microscope
-            )
+        known, stride = values[:, known_rows, known_columns], max(1, side // _SAMPLES_PER_SIDE) | 1
+        sample = known[:, ::stride, ::stride].flatten(1)
+        unscattered = unscattered_share(sample.mean(1) - levels.dark, capture.microscope)
+        floors, noise = stray_light(known, (unscattered == 0) & self.stray_light, levels, capture.microscope)
         offsets = (noise / levels.bright).clamp(min=_SMALLEST_OFFSET)
-        shifts = (offsets * (1 - _NOISE_THRESHOLD) - levels.dark / levels.bright)[:, None]
+        lifts = (offsets * (1 - _NOISE_THRESHOLD) - levels.dark / levels.bright)[:, None]
 
-        torch.add(shifts[..., None], values, alpha=1 / levels.bright, out=out).clamp_(min=0)
+        torch.add(lifts[..., None], values, alpha=1 / levels.bright, out=out).clamp_(min=0)
         start = self._start(out, unscattered)
-        out.sqrt_()
-        saturated = self._mark_saturated(out, raw)
+        saturated = self._mark_saturated(out.sqrt_(), raw)
         out[:, : known_rows.start] = out[:, known_rows.stop :] = UNKNOWN
         out[..., : known_columns.start] = out[..., known_columns.stop :] = UNKNOWN
 
-        sample = (sample / levels.bright + shifts).clamp(min=0)
-        pixels = out.new_tensor([(known_rows.stop - known_rows.start) * (known_columns.stop - known_columns.start)])
-        inverse_means = (1 / torch.maximum(sample, offsets[:, None])).mean(1)
-        variances = sample.sqrt().var(1)
-        floors = floors / levels.bright
-        return [start, pixels, unscattered, floors, offsets, sample.mean(1), variances, inverse_means, saturated]
+        sample = (sample / levels.bright + lifts).clamp(min=0)
+        return {
+            "start": start,
+            "pixels": out.new_tensor([known[0].numel()]),
+            "unscattered": unscattered,
+            "floors": floors / levels.bright,
+            "offsets": offsets,
+            "means": sample.mean(1),
+            "variances": sample.sqrt().var(1),
+            "inverse_means": (1 / torch.maximum(sample, offsets[:, None])).mean(1),
+            "saturated": saturated,
+        }
 
     def _start(self, frames: torch.Tensor, unscattered: torch.Tensor) -> torch.Tensor:
         microscope = self.readings.capture.microscope
