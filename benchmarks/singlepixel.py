@@ -19,7 +19,7 @@ from taskscope.singlepixel.step import SinglePixelStep
 RATIO = 0.2
 GOAL_DB = 50
 PEER_STEP_SIZES = (0.02, 0.04, 0.08)
-PEER_STEPS = (10, 12, 15, 18, 22, 26, 30, 35, 40, 46, 53, 60, 70, 80, 100, 130, 170, 220, 300)
+PEER_STEPS = (15, 18, 22, 26, 30, 35, 40, 46, 53, 60, 70, 80, 100, 130, 170, 220, 300)
 
 
 def photograph(side: int) -> torch.Tensor:
@@ -62,7 +62,7 @@ def pyproximal_tv(mask: torch.Tensor, data: torch.Tensor, step: float, steps: in
 
 
 def deepinv_tv(mask: torch.Tensor, data: torch.Tensor, step: float, steps: int) -> Callable[[], object]:
-    """Relaxed primal-dual steps on deepinv's camera and TV operators, several times faster than its TV prior's prox."""
+    """Relaxed primal-dual steps on deepinv's camera and TV operators, which nest no inner solver."""
     from deepinv.models import TVDenoiser
     from deepinv.physics import SinglePixelCamera
 
@@ -83,12 +83,11 @@ def deepinv_tv(mask: torch.Tensor, data: torch.Tensor, step: float, steps: int) 
     return solve
 
 
-def soonest(peer: Callable, image: torch.Tensor, patterns: singlepixel.Patterns, exact: torch.Tensor) -> tuple:
+def soonest(peer: Callable, data: tuple[torch.Tensor, ...], exact: torch.Tensor, goal_db: float) -> tuple[float, int]:
     """The peer's step size, and the fewest steps that reach the goal."""
-    mask, data = coefficients(image, patterns)
     for steps in PEER_STEPS:
         for step in PEER_STEP_SIZES:
-            if decibels(peer(mask, data, step, steps)(), exact) >= GOAL_DB:
+            if decibels(peer(*data, step, steps)(), exact) >= goal_db:
                 return step, steps
     raise RuntimeError("The peer doesn't converge.")
 
@@ -96,14 +95,15 @@ def soonest(peer: Callable, image: torch.Tensor, patterns: singlepixel.Patterns,
 def tv_row(name: str, peer: Callable, image: torch.Tensor, count: int, target: float) -> Row:
     patterns = singlepixel.patterns(len(image), "zigzag", RATIO)
     exact = singlepixel.reconstruct(singlepixel.simulate(image, patterns), "tv", tolerance=2e-5).image
-    step, steps = soonest(peer, image, patterns, exact)
+    step, steps = soonest(peer, coefficients(image, patterns), exact, GOAL_DB)
     images = image if count == 1 else image.repeat(count, 1, 1)
     ours = partial(singlepixel.reconstruct, singlepixel.simulate(images, patterns), "tv")
     reached = decibels(ours().image, exact.expand_as(images))
     assert reached >= GOAL_DB
     work = f"single-pixel TV, {f'{count} images of ' * (count > 1)}{len(image)} px"
     theirs = seconds(peer(*coefficients(images, patterns), step, steps), repeats=3)
-    check = f"{reached:.0f} dB from the minimiser; the peer {GOAL_DB} dB in {steps} steps"
+    _, to_match = soonest(peer, coefficients(image, patterns), exact, reached)
+    check = f"{reached:.0f} dB from the minimiser; the peer stops at {GOAL_DB} dB, {steps} steps ({to_match} to match)"
     return Row(work, seconds(ours), name, theirs, target, check)
 
 

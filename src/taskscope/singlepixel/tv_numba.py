@@ -9,7 +9,7 @@ import torch
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from taskscope.kernels.jit import kernel, routine
+from taskscope.kernels.jit import inline, kernel, routine
 from taskscope.kernels.simd import (
     LANES,
     Floats,
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from taskscope.singlepixel.tv import Problem, State
 
 _PIXELS_PER_THREAD = 1 << 14
+_BAND_PIXELS = 1024
 _NO_SHUFFLE = np.zeros(0, np.int64)
 
 
@@ -119,43 +120,64 @@ def _shift_out(typing: Any, vector: Any, after: Any) -> Any:
 def _sweep(
     fields: tuple[Floats, ...], start: int, inside: Floats, height: int, padded: bool, radius: float, relaxation: float
 ) -> None:
-    """Update the duals and the relaxed image, and leave the data step's input in `estimate`, all in one pass."""
-    estimate, relaxed, down, right, outside = fields
+    """Update the duals and the relaxed image, and leave the data step's input in `estimate`.
+
+    Two short loops keep the processor fuller than one long one. A band of rows stays in the cache between them.
+    """
+    estimate, relaxed, outside = fields[0], fields[1], fields[4]
     rows, columns = estimate.shape[1:]
-    relax, keep, pull, floor = splat(relaxation), splat(1 - relaxation), splat(relaxation * radius), splat(radius**2)
-    for row in range(height):
-        first = start + row * columns
-        below = columns if row + 1 < height else 0
-        above, has_above = (columns, splat(1.0)) if row else (0, splat(0.0))
-        left = splat(0.0)
-        for at in range(first, first + columns, LANES):
-            new, old = load(estimate, at), load(relaxed, at)
-            following = min(at + LANES, first + columns - LANES)
-            ahead = 2 * new - old
-            beside = _shift_out(ahead, 2 * load(estimate, following) - load(relaxed, following))
-            under = 2 * load(estimate, at + below) - load(relaxed, at + below)
-            within, old_down, old_right = load(inside, at - first), load(down, at), load(right, at)
-            to_down = old_down + (under - ahead) * (0.125 * within)
-            to_right = old_right + (beside - ahead) * (0.125 * load(inside, at - first + 1))
-            shrink = pull / sqrt(maximum(to_down * to_down + to_right * to_right, floor))
-            new_down, new_right = keep * old_down + shrink * to_down, keep * old_right + shrink * to_right
-            moved = keep * old + relax * new
-            result = moved + new_down - has_above * load(down, at - above) + new_right - _shift_in(left, new_right)
-            if padded:
-                held = load(outside, at) + relax * ahead * (1 - within)
-                store(outside, at, held)
-                result -= held
-            store(down, at, new_down)
-            store(right, at, new_right)
-            store(relaxed, at, moved)
-            store(estimate, at, result)
-            left = new_right
+    band = max(1, _BAND_PIXELS // columns)
+    for top in range(0, height, band):
+        for row in range(top, min(top + band, height)):
+            _move_duals(fields, start + row * columns, columns * (row + 1 < height), inside, radius, relaxation)
+        for row in range(top, min(top + band, height)):
+            _move_image(fields, start + row * columns, row > 0, inside, padded, relaxation)
     for at in range(start + height * columns, start + rows * columns, LANES):
         new, old = load(estimate, at), load(relaxed, at)
-        held, moved = load(outside, at) + relax * (2 * new - old), keep * old + relax * new
+        held, moved = load(outside, at) + relaxation * (2 * new - old), old + relaxation * (new - old)
         store(outside, at, held)
         store(relaxed, at, moved)
         store(estimate, at, moved - held)
+
+
+@inline
+def _move_duals(
+    fields: tuple[Floats, ...], first: int, below: int, inside: Floats, radius: float, relaxation: float
+) -> None:
+    """For the row that starts at `first`. The next row is `below` further on, which is 0 for the last."""
+    estimate, relaxed, down, right = fields[:4]
+    last = first + estimate.shape[2] - LANES
+    ahead = 2 * load(estimate, first) - load(relaxed, first)
+    for at in range(first, last + 1, LANES):
+        following = 2 * load(estimate, min(at + LANES, last)) - load(relaxed, min(at + LANES, last))
+        under = 2 * load(estimate, at + below) - load(relaxed, at + below)
+        old_down, old_right = load(down, at), load(right, at)
+        to_down = old_down + (under - ahead) * (0.125 * load(inside, at - first))
+        to_right = old_right + (_shift_out(ahead, following) - ahead) * (0.125 * load(inside, at - first + 1))
+        shrink = relaxation * radius / sqrt(maximum(to_down * to_down + to_right * to_right, radius * radius))
+        store(down, at, (1 - relaxation) * old_down + shrink * to_down)
+        store(right, at, (1 - relaxation) * old_right + shrink * to_right)
+        ahead = following
+
+
+@inline
+def _move_image(
+    fields: tuple[Floats, ...], first: int, has_above: bool, inside: Floats, padded: bool, relaxation: float
+) -> None:
+    estimate, relaxed, down, right, outside = fields
+    columns, left = estimate.shape[2], splat(0.0)
+    for at in range(first, first + columns, LANES):
+        new, old, rightward = load(estimate, at), load(relaxed, at), load(right, at)
+        moved = old + relaxation * (new - old)
+        result = moved + load(down, at) + (rightward - _shift_in(left, rightward))
+        result -= has_above * load(down, at - has_above * columns)
+        if padded:
+            held = load(outside, at) + relaxation * (2 * new - old) * (1 - load(inside, at - first))
+            store(outside, at, held)
+            result -= held
+        store(relaxed, at, moved)
+        store(estimate, at, result)
+        left = rightward
 
 
 @routine
