@@ -7,9 +7,11 @@ symmetric, so even and odd cosines are orthogonal, and a block's pursuit falls i
 
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from taskscope.core.resize.filters import Doubles
 from taskscope.core.resize.pixels import working_type
@@ -30,6 +32,7 @@ TOLERANCE = 0.01
 # Under this share of a picture's magnitude, float32 holds only rounding.
 _ROUNDING = 2e-7
 
+# Even ones first, so that each parity is a tile.
 _FREQUENCIES = np.concatenate([np.arange(0, BASIS, 2), np.arange(1, BASIS, 2)])
 
 
@@ -55,31 +58,41 @@ class Window:
         """(place, wave) at `offsets` from the block's leading edge."""
         return np.cos(np.pi / self.support * (offsets.reshape(-1, 1) + self.margin) * _FREQUENCIES)
 
-    def locate(self, axis: Axis) -> tuple[np.ndarray[tuple[int], np.dtype[np.int64]], Doubles]:
+    def locate(self, axis: Axis) -> tuple[NDArray[np.int64], Doubles]:
         """The block of each target pixel, and the cosines there."""
         centres = np.minimum(axis.edge + (np.arange(axis.pixels) + 0.5) * axis.step, axis.length - 1e-9).clip(0)
         blocks, offsets = np.divmod(centres, self.block)
         return blocks.astype(np.int64), self.cosines(offsets)
 
 
-@lru_cache(maxsize=256)
-def _fitting(window: Window) -> tuple[Doubles, Doubles, Doubles]:
+class _Fitting(NamedTuple):
     """What takes a window's samples to projections, and to least-squares coefficients; and the Gram matrix."""
+
+    projection: Doubles
+    solution: Doubles
+    gram: Doubles
+
+
+@lru_cache(maxsize=256)
+def _fitting(window: Window) -> _Fitting:
     distances = np.abs(np.arange(window.support) - (window.support - 1) / 2) * BASIS / window.support
     weights = DECAY**distances
     waves = window.cosines(np.arange(window.support) + 0.5 - window.margin)
     projection = waves.T * (weights / weights.sum())
     gram = projection @ waves
-    return projection, np.linalg.solve(gram, projection), gram
+    return _Fitting(projection, np.linalg.solve(gram, projection).astype(np.float64), gram)
 
 
 @lru_cache(maxsize=256)
 def _analysis(window: Window, length: int, solved: bool) -> Taps:
+    """Pixels to each block's projections or, if `solved`, to its least-squares coefficients."""
     starts = np.arange(0, length, window.block) - window.margin
     if len(starts) % 8 == 0:
         # Rows that lie a power of two apart evict each other from the cache, so add a block that nothing reads.
         starts = np.append(starts, starts[-1])
-    return mirrored_taps(starts.repeat(BASIS), np.tile(_fitting(window)[solved], (len(starts), 1)), length)
+    fitting = _fitting(window)
+    weights = np.tile(fitting.solution if solved else fitting.projection, (len(starts), 1))
+    return mirrored_taps(starts.repeat(BASIS), weights, length)
 
 
 @lru_cache(maxsize=256)
@@ -92,13 +105,13 @@ def _synthesis(axis: Axis) -> Taps:
 def _linear_limit(axis: Axis) -> Taps:
     window = Window.for_step(axis.step)
     blocks, cosines = window.locate(axis)
-    return mirrored_taps(blocks * window.block - window.margin, cosines @ _fitting(window)[1], axis.length)
+    return mirrored_taps(blocks * window.block - window.margin, cosines @ _fitting(window).solution, axis.length)
 
 
 @lru_cache(maxsize=64)
 def _dictionary(rows: Window, columns: Window) -> Dictionary:
     def by_parity(window: Window) -> Doubles:
-        gram = _fitting(window)[2]
+        gram = _fitting(window).gram
         return np.stack([gram[:SIDE, :SIDE], gram[SIDE:, SIDE:]])
 
     frequencies = _FREQUENCIES.reshape(2, SIDE)

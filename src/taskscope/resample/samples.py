@@ -106,7 +106,7 @@ class Scattered:
         return len(self.values)
 
     def mean(self) -> torch.Tensor:
-        return self.values.mean(1)[None, :, None, None]
+        return self.values.mean(1).reshape(1, -1, 1, 1)
 
     def halved(self) -> "Scattered":
         """The same samples, on a grid with half as many pixels a side."""
@@ -125,7 +125,7 @@ class Scattered:
                 ((places + 2 * support).clamp(0, count * block + 4 * support) * per_pixel).long()
                 for places, count in zip(self.points.T, grid, strict=True)
             )
-            return rows * (columns.max() + 1) + columns
+            return torch.addcmul(columns, rows, columns.max() + 1)
 
         if cells(1 / block).bincount().max() <= (_CELLS_PER_PIXEL * block) ** 2:
             return self

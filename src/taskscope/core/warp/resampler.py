@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from taskscope.core.resize.filters import FILTERS, SPLINE_REACH, Doubles, quintic_b_spline, spline_prefilter
 from taskscope.core.resize.pixels import working_type
@@ -65,7 +66,7 @@ def _interpolator(name: str) -> Interpolator:
     )
 
 
-def _reach(interpolator: Interpolator, length: int) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
+def _reach(interpolator: Interpolator, length: int) -> NDArray[np.int64]:
     """The pixels that a kernel can touch, beyond both edges too."""
     return np.arange(length + interpolator.lanes) - interpolator.taps // 2
 

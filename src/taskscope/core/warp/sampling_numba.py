@@ -1,6 +1,6 @@
 """Sampling on the CPU. A pixel's taps along a row are one vector, and its weights serve several planes."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,18 @@ from taskscope.kernels.threads import run_in_parallel
 # The target is walked in tiles, so that a rotation reads the source from the cache.
 _BAND, _RUN = 32, 64
 _THREAD_TAPS = 1 << 17
+
+
+class _Run(NamedTuple):
+    """Scratch memory for one run of target pixels."""
+
+    places: Doubles
+    """(axis, pixel) coordinates in the source."""
+    steps: NDArray[np.int32]
+    rests: Pixels
+    row_weights: Pixels
+    values: Pixels
+    """(plane, pixel) results, before rounding."""
 
 
 @inline
@@ -55,7 +67,7 @@ def _interpolate(
     lanes: tuple[int, ...],
     stride: int,
     count: int,
-    scratch: tuple[Any, ...],
+    scratch: _Run,
 ) -> None:
     _, steps, rests, row_weights, values = scratch
     height, width = planes.shape[1:]
@@ -96,7 +108,7 @@ def _sample(
     fill: tuple[bool, float],
     rounding: float,
     target: Pixels,
-    scratch: tuple[Any, ...],
+    scratch: _Run,
     spare: Pixels,
     start: int,
     stop: int,
@@ -153,7 +165,8 @@ def sample_numba(
 
     def work(start: int, stop: int) -> None:
         shapes = (2, _RUN), _RUN * len(lanes), (planes.shape[1], _RUN)
-        scratch = np.zeros((2, _RUN)), np.zeros((2, _RUN), np.int32), *(np.zeros(s, weights.dtype) for s in shapes)
+        floats = (np.zeros(shape, weights.dtype) for shape in shapes)
+        scratch = _Run(np.zeros((2, _RUN)), np.zeros((2, _RUN), np.int32), *floats)
         spare = np.empty(_RUN, target.dtype)
         _sample(
             planes,
