@@ -24,6 +24,21 @@ def transposed(source, target):
     simd.transpose(source, 1, source.shape[1], target, 0, target.shape[1])
 
 
+@kernel
+def to_bytes(values, out):
+    wide = simd.load_lanes(values, 0, 64)
+    store(out, 0, simd.convert(wide, out))
+    return simd.largest(simd.largest_lanes(wide)), simd.any_less(wide, -50), simd.any_less(simd.floor(wide), -50.9)
+
+
+def test_wide_vectors_reduce_and_saturate():
+    values = np.random.default_rng(0).permutation(np.linspace(-50.5, 300, 64, dtype=np.float32))
+    out = np.empty(64, np.uint8)
+    assert to_bytes(values, out) == (300, True, True)
+    np.testing.assert_array_equal(out, values.clip(0, 255).astype(np.uint8))
+    assert to_bytes(values + 1, out) == (301, False, False)
+
+
 def test_float_arithmetic_equals_numpy():
     first, second = np.random.default_rng(0).standard_normal((2, LANES + 1), np.float32)
     out = simd.aligned_zeros((2, LANES))

@@ -11,21 +11,34 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import llvmlite.binding
 import numpy as np
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import overload
 from numpy.typing import DTypeLike, NDArray
+
+from taskscope.kernels.simd_llvm import LANES as LANES
+from taskscope.kernels.simd_llvm import VectorType as VectorType
+from taskscope.kernels.simd_llvm import (
+    address_of,
+    as_vector,
+    call_intrinsic,
+    common_vector,
+    compare,
+    converted,
+    fold,
+    is_float,
+    lane_count,
+    lanewise,
+    sized_primitive,
+    transposed,
+)
+from taskscope.kernels.simd_llvm import primitive as primitive
 
 Vector: TypeAlias = Any
 Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int64]
-
-_FEATURES = config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
-# Eight lanes fill one AVX2 register or two NEON ones; sixteen would spill a radix-4 butterfly out of either set.
-LANES = 16 if "+avx512f" in _FEATURES else 8
 
 _CACHE_LINE = 64
 _FLOAT_FLAGS = ("contract", "nsz")
@@ -44,107 +57,23 @@ def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -
     return array
 
 
-class VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self, element: Any, lanes: int = LANES) -> None:
-        self.element, self.lanes = element, lanes
-        super().__init__(f"vector({element} x {lanes})")
-
-
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, vector: VectorType) -> None:
-        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), vector.lanes))
-
-
-register_model(VectorType)(_VectorModel)
-
-
-def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """Define an operation by the LLVM code that it emits."""
-    return intrinsic(definition)  # type: ignore[no-any-return]
-
-
-def _sized_primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
-    """A primitive whose last argument, the number of lanes, is a constant."""
-    return intrinsic(prefer_literal=True)(definition)  # type: ignore[no-any-return]
-
-
-def _count(lanes: Any) -> int:
-    """A tuple stands for its length, which lets a kernel's caller choose the width."""
-    return int(lanes.count if isinstance(lanes, types.UniTuple) else lanes.literal_value)
-
-
-def _is_float(vector: VectorType) -> bool:
-    return isinstance(vector.element, types.Float)
-
-
-def _address(
-    context: Any, builder: Any, array_type: Any, array: Any, offset_type: Any, offset: Any, lanes: int = LANES
-) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
-    element = builder.gep(data, [context.cast(builder, offset, offset_type, types.intp)], inbounds=True)
-    return builder.bitcast(element, context.get_value_type(VectorType(array_type.dtype, lanes)).as_pointer())
-
-
-def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), lanes))
-
-
-def _as_vector(context: Any, builder: Any, value: Any, value_type: Any, vector: VectorType) -> Any:
-    if isinstance(value_type, VectorType):
-        return value
-    empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
-    scalar = context.cast(builder, value, value_type, vector.element)
-    return _shuffle(builder, builder.insert_element(empty, scalar, ir.IntType(32)(0)), empty, [0] * vector.lanes)
-
-
-def _common_vector(*operands: Any) -> VectorType | None:
-    vectors = {operand for operand in operands if isinstance(operand, VectorType)}
-    return vectors.pop() if len(vectors) == 1 else None
-
-
-def _compare(builder: Any, vector: VectorType, relation: str, left: Any, right: Any) -> Any:
-    if _is_float(vector):
-        return builder.fcmp_ordered(relation, left, right)
-    return (builder.icmp_signed if vector.element.signed else builder.icmp_unsigned)(relation, left, right)
-
-
-def _call(builder: Any, name: str, *values: Any) -> Any:
-    shape = values[0].type
-    declared = ir.FunctionType(shape, [shape] * len(values))
-    full_name = f"llvm.{name}.v{shape.count}{shape.element.intrinsic_name}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, declared, full_name), values)
-
-
-def _lanewise(emit: Callable[..., Any], *operands: Any) -> Any:
-    """Type and emit an operation on vectors of one type, with scalars spread over the lanes."""
-    vector = _common_vector(*operands)
-    if vector is None:
-        return None
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pairs = zip(values, signature.args, strict=True)
-        return emit(builder, vector, *(_as_vector(context, builder, value, kind, vector) for value, kind in pairs))
-
-    return vector(*operands), generate
-
-
 @primitive
 def load(typing: Any, array: Any, offset: Any) -> Any:
     """The `LANES` elements from `offset` on."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, array, values[0], offset, values[1]), align=1)
+        return builder.load(address_of(context, builder, array, values[0], offset, values[1]), align=1)
 
     return VectorType(array.dtype)(array, offset), generate
 
 
-@_sized_primitive
+@sized_primitive
 def load_lanes(typing: Any, array: Any, offset: Any, lanes: Any) -> Any:
     """The `lanes` elements from `offset` on."""
-    count = _count(lanes)
+    count = lane_count(lanes)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _address(context, builder, array, values[0], offset, values[1], count)
+        address = address_of(context, builder, array, values[0], offset, values[1], count)
         return builder.load(address, align=1)
 
     return VectorType(array.dtype, count)(array, offset, lanes), generate
@@ -155,7 +84,9 @@ def store(typing: Any, array: Any, offset: Any, vector: Any) -> Any:
     """Write a vector of the array's own element type."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[2], _address(context, builder, array, values[0], offset, values[1], vector.lanes), align=1)
+        builder.store(
+            values[2], address_of(context, builder, array, values[0], offset, values[1], vector.lanes), align=1
+        )
         return context.get_dummy_value()
 
     return (types.void(array, offset, vector), generate) if vector.element == array.dtype else None
@@ -180,39 +111,18 @@ def prefetch(typing: Any, array: Any, offset: Any) -> Any:
 def splat(typing: Any, scalar: Any) -> Any:
     """The scalar in every lane: as float32 if it is a float, else as int32."""
     vector = VectorType(types.float32 if isinstance(scalar, types.Float) else types.int32)
-    return vector(scalar), lambda context, builder, _, values: _as_vector(context, builder, values[0], scalar, vector)
+    return vector(scalar), lambda context, builder, _, values: as_vector(context, builder, values[0], scalar, vector)
 
 
-@_sized_primitive
+@sized_primitive
 def splat_lanes(typing: Any, scalar: Any, lanes: Any) -> Any:
     """The scalar, in its own type, in each of `lanes` lanes."""
-    vector = VectorType(types.unliteral(scalar), _count(lanes))
+    vector = VectorType(types.unliteral(scalar), lane_count(lanes))
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _as_vector(context, builder, values[0], scalar, vector)
+        return as_vector(context, builder, values[0], scalar, vector)
 
     return vector(scalar, lanes), generate
-
-
-def _convert(context: Any, builder: Any, value: Any, source: VectorType, element: Any) -> Any:
-    target = VectorType(element, source.lanes)
-    shape, wider = context.get_value_type(target), element.bitwidth > source.element.bitwidth
-    if target == source:
-        return value
-    if _is_float(source) and _is_float(target):
-        return (builder.fpext if wider else builder.fptrunc)(value, shape)
-    if _is_float(target):
-        return (builder.sitofp if source.element.signed else builder.uitofp)(value, shape)
-    if wider and not _is_float(source):
-        return (builder.sext if source.element.signed else builder.zext)(value, shape)
-    whole = VectorType(types.int32, source.lanes)
-    if _is_float(source):
-        value = builder.fptosi(value, context.get_value_type(whole))
-    if element.bitwidth == whole.element.bitwidth:
-        return value
-    for name, limit in (("smin", element.maxval), ("smax", element.minval)):
-        value = _call(builder, name, value, ir.Constant(value.type, [limit] * source.lanes))
-    return builder.trunc(value, shape)
 
 
 @primitive
@@ -223,7 +133,7 @@ def convert(typing: Any, vector: Any, like: Any) -> Any:
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _convert(context, builder, values[0], vector, like.dtype)
+        return converted(context, builder, values[0], vector, like.dtype)
 
     return VectorType(like.dtype, vector.lanes)(vector, like), generate
 
@@ -237,17 +147,17 @@ def bits(typing: Any, vector: Any) -> Any:
 
 @primitive
 def sqrt(typing: Any, vector: Any) -> Any:
-    return _lanewise(lambda builder, _, value: _call(builder, "sqrt", value), vector)
+    return lanewise(lambda builder, _, value: call_intrinsic(builder, "sqrt", value), vector)
 
 
 @primitive
 def absolute(typing: Any, vector: Any) -> Any:
-    return _lanewise(lambda builder, _, value: _call(builder, "fabs", value), vector)
+    return lanewise(lambda builder, _, value: call_intrinsic(builder, "fabs", value), vector)
 
 
 @primitive
 def floor(typing: Any, vector: Any) -> Any:
-    return _lanewise(lambda builder, _, value: _call(builder, "floor", value), vector)
+    return lanewise(lambda builder, _, value: call_intrinsic(builder, "floor", value), vector)
 
 
 @primitive
@@ -255,38 +165,30 @@ def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) ->
     """In each lane, `then` if `left < right` and else `otherwise`."""
 
     def emit(builder: Any, vector: VectorType, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
-        return builder.select(_compare(builder, vector, "<", left, right), then, otherwise)
+        return builder.select(compare(builder, vector, "<", left, right), then, otherwise)
 
-    return _lanewise(emit, left, right, then, otherwise)
+    return lanewise(emit, left, right, then, otherwise)
 
 
 def _extreme(relation: str) -> Callable[..., Any]:
     def emit(builder: Any, vector: VectorType, left: Any, right: Any) -> Any:
-        return builder.select(_compare(builder, vector, relation, left, right), left, right)
+        return builder.select(compare(builder, vector, relation, left, right), left, right)
 
     return emit
 
 
-minimum = primitive(lambda typing, left, right: _lanewise(_extreme("<"), left, right))
-maximum = primitive(lambda typing, left, right: _lanewise(_extreme(">"), left, right))
-
-
-def _fold(builder: Any, combine: Callable[..., Any], vector: VectorType, value: Any, lanes: int) -> Any:
-    """Combine the two halves of a vector until `lanes` are left."""
-    while (width := value.type.count // 2) >= lanes:
-        halves = [_shuffle(builder, value, value, list(range(start, start + width))) for start in (0, width)]
-        value = combine(builder, vector, *halves)
-    return value
+minimum = primitive(lambda typing, left, right: lanewise(_extreme("<"), left, right))
+maximum = primitive(lambda typing, left, right: lanewise(_extreme(">"), left, right))
 
 
 def _reduction(combine: Callable[[Any, VectorType, Any, Any], Any]) -> Callable[..., Any]:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.extract_element(_fold(builder, combine, signature.args[0], values[0], 1), ir.IntType(32)(0))
+        return builder.extract_element(fold(builder, combine, signature.args[0], values[0], 1), ir.IntType(32)(0))
 
     return primitive(lambda typing, vector: (vector.element(vector), generate))
 
 
-total = _reduction(lambda builder, vector, *halves: (builder.fadd if _is_float(vector) else builder.add)(*halves))
+total = _reduction(lambda builder, vector, *halves: (builder.fadd if is_float(vector) else builder.add)(*halves))
 largest = _reduction(_extreme(">"))
 
 
@@ -295,7 +197,7 @@ def largest_lanes(typing: Any, vector: Any) -> Any:
     """The lanewise maximum of the registers that a wide vector fills."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _fold(builder, _extreme(">"), vector, values[0], LANES)
+        return fold(builder, _extreme(">"), vector, values[0], LANES)
 
     return VectorType(vector.element)(vector), generate
 
@@ -306,23 +208,12 @@ def any_less(typing: Any, vector: Any, limit: Any) -> Any:
     register = VectorType(vector.element)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        smallest = _fold(builder, _extreme("<"), vector, values[0], LANES)
-        less = _compare(builder, vector, "<", smallest, _as_vector(context, builder, values[1], limit, register))
+        smallest = fold(builder, _extreme("<"), vector, values[0], LANES)
+        less = compare(builder, vector, "<", smallest, as_vector(context, builder, values[1], limit, register))
         mask = builder.bitcast(less, ir.IntType(LANES))
         return builder.icmp_unsigned("!=", mask, mask.type(0))
 
     return types.boolean(vector, limit), generate
-
-
-def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
-    """Swap the off-diagonal sub-blocks at every scale."""
-    for bit in (1 << power for power in range(LANES.bit_length() - 1)):
-        upper = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
-        lower = [LANES + lane if lane & bit else lane + bit for lane in range(LANES)]
-        for index in (index for index in range(LANES) if not index & bit):
-            pair = rows[index], rows[index + bit]
-            rows[index], rows[index + bit] = _shuffle(builder, *pair, upper), _shuffle(builder, *pair, lower)
-    return rows
 
 
 @primitive
@@ -340,18 +231,18 @@ def transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, at
                 context.cast(builder, values[first + k], signature.args[first + k], types.intp) for k in (1, 2)
             )
             offset = builder.add(origin, builder.mul(step, step.type(index)))
-            return _address(context, builder, signature.args[first], values[first], types.intp, offset, lanes)
+            return address_of(context, builder, signature.args[first], values[first], types.intp, offset, lanes)
 
         def unpack(value: Any, part: int) -> Any:
             shifted = builder.lshr(value, ir.Constant(value.type, [part * source.dtype.bitwidth] * LANES))
             return builder.and_(shifted, ir.Constant(value.type, [source.dtype.maxval] * LANES))
 
         rows = [builder.load(row(0, index, LANES * packed), align=1) for index in range(LANES)]
-        columns = _transposed(builder, [builder.bitcast(value, context.get_value_type(words)) for value in rows])
+        columns = transposed(builder, [builder.bitcast(value, context.get_value_type(words)) for value in rows])
         if packed > 1:
             columns = [unpack(value, part) for value in columns for part in range(packed)]
         for index, value in enumerate(columns):
-            builder.store(_convert(context, builder, value, words, target.dtype), row(3, index, LANES), align=1)
+            builder.store(converted(context, builder, value, words, target.dtype), row(3, index, LANES), align=1)
         return context.get_dummy_value()
 
     return types.void(source, start, stride, target, at, target_stride), generate
@@ -359,16 +250,16 @@ def transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, at
 
 def _define_operator(python_operators: tuple[Any, ...], on_floats: str | None, on_integers: str | None) -> None:
     def emit(builder: Any, vector: VectorType, left: Any, right: Any) -> Any:
-        if _is_float(vector):
+        if is_float(vector):
             return getattr(builder, str(on_floats))(left, right, flags=_FLOAT_FLAGS)
         unsigned_shift = on_integers == "ashr" and not vector.element.signed
         return getattr(builder, "lshr" if unsigned_shift else str(on_integers))(left, right)
 
-    operation = primitive(lambda typing, left, right: _lanewise(emit, left, right))
+    operation = primitive(lambda typing, left, right: lanewise(emit, left, right))
 
     def choose(left, right):  # type: ignore[no-untyped-def]  # Numba wants the signature of the lambda below
-        vector = _common_vector(left, right)
-        if vector is not None and (on_floats if _is_float(vector) else on_integers):
+        vector = common_vector(left, right)
+        if vector is not None and (on_floats if is_float(vector) else on_integers):
             return lambda left, right: operation(left, right)
         return None
 
