@@ -11,8 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-_COLUMNS = 64
-_WARPS = 4
+_COLUMNS = 32
+_PIXELS_PER_WARP = 1024
 
 
 @cache
@@ -20,7 +20,7 @@ def passes(pixels: int) -> list[tuple[int, int, int]]:
     """For each pass: a tile's rows and columns, and the distance between its rows."""
     bits = pixels.bit_length() - 1
     groups = max(2, math.ceil(bits / 6))
-    sides = [1 << (bits + index) // groups for index in reversed(range(groups))]
+    sides = [1 << (bits + index) // groups for index in range(groups)]
     later = [(side, _COLUMNS, math.prod(sides[:index])) for index, side in enumerate(sides) if index >= 2]
     return [(sides[1], sides[0], sides[0]), *later]
 
@@ -55,8 +55,9 @@ def _launch(
 ) -> None:
     rows, columns, _ = layout
     pixels, tiles = source.shape[-2] * source.shape[-1], source.numel() // (rows * columns)
+    warps = max(2, rows * columns // _PIXELS_PER_WARP)
     with torch.cuda.device_of(source):
-        _pass[(tiles,)](source, result, active, target, trust, pixels, *layout, num_warps=_WARPS)
+        _pass[(tiles,)](source, result, active, target, trust, pixels, *layout, num_warps=warps)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
