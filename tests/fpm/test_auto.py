@@ -143,7 +143,7 @@ def test_a_wide_field_under_point_sources_has_no_seams(bench):
     stated = fpm.Microscope(0.63, 0.1, 2.76, fpm.led_grid(7, 3, 55))
     sample = bench.cells((150, 331))
     result = fpm.reconstruct(fpm.Capture(bench.record(sample, stated, 40, point_sources=True), stated))
-    assert result.estimates.tiles == 6
+    assert result.estimates.tiles == 8
     assert result.estimates.parallax == pytest.approx(1, abs=0.15)
     assert bench.psnr_db(result, sample) > 28
     amplitude_error, phase_error = bench.error(result, sample)

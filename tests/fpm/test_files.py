@@ -200,5 +200,5 @@ def test_frames_too_large_for_memory_give_the_same_result(tmp_path, bench, monke
     monkeypatch.setattr(readings, "_IN_MEMORY_BYTES", 0)
     optics = OPTICS | {"pixel_um": 2.3, "height_mm": 80, "grid": 9, "pitch_mm": 4}
     found = fpm.reconstruct(fpm.read_capture(write_folder(tmp_path / "frames", frames), **optics), **settings)
-    assert found.estimates.tiles == 2
+    assert found.estimates.tiles == 6
     assert np.array_equal(found.field, expected.field)

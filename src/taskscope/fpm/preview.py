@@ -31,7 +31,7 @@ def panels(capture: Capture, result: Reconstruction) -> list[Picture | Curve]:
             label="LEDs",
         ),
         _pupil(as_tensor(result.pupil), microscope),
-        Curve("Residual", result.history, x_label="pass", y_label="share of the frames' energy"),
+        Curve("Residual, as a share of the energy", result.history, x_label="pass"),
     ]
 
 

@@ -7,7 +7,8 @@ from taskscope.fpm.optics import Optics
 # As a share of the NA. A rough pupil would fit noise, and print the grid of LEDs on the object as stripes.
 _BLUR = 0.07
 _MOMENTUM = 0.5
-_LARGEST_TRANSMISSION = 1.3
+# Transmission follows more slowly than phase: gains and noise are easily mistaken for it.
+_TRANSMISSION_STEP, _LARGEST_TRANSMISSION = 0.3, 1.3
 _TINY = 1e-30
 
 
@@ -36,7 +37,7 @@ class PupilRecovery:
         blur = (blur / blur.sum(2).amax(1)[:, None, None])[:, None]
         planes = torch.stack([confidence * values.real, confidence * values.imag, confidence], 1)
         real, imaginary, total = (blur @ planes @ blur).unbind(1)
-        return torch.complex(real, imaginary) / (total + 0.01)
+        return torch.complex(_TRANSMISSION_STEP * real, imaginary) / (total + 0.01)
 
     def _without_tilt(self, correction: torch.Tensor) -> torch.Tensor:
         """A constant or a tilt in the pupil would only scale or move the object."""

@@ -136,7 +136,10 @@ class Solver:
     def _correct(self, sums: Sums, plan: Plan, steps: torch.Tensor) -> None:
         """One damped Gauss-Newton step on each unknown of the model: intensity = gain x |field|^2 + background."""
         if sums.pupil_change is not None and sums.pupil_weight is not None:
-            self.pupil = self._pupil_recovery.corrected(self.pupil, sums.pupil_change, sums.pupil_weight, steps.sqrt())
+            # In a blank or dim tile, there is only noise to fit.
+            explained = self.explained[:, self.order].masked_fill(~self._bright, torch.nan).nanmedian(1).values
+            pupil_steps = steps.sqrt() * explained.square()
+            self.pupil = self._pupil_recovery.corrected(self.pupil, sums.pupil_change, sums.pupil_weight, pupil_steps)
         tiles, active = self.tiles, (steps > 0)[:, None]
         by_predicted = sums.frames[..., 1] * self.gains / tiles.pixels
         over_predicted = sums.frames[..., 2] / tiles.pixels
@@ -146,7 +149,7 @@ class Solver:
             self._correct_gains(by_predicted - self.backgrounds * over_predicted, confidence, active)
         if plan.stray_light:
             change = active * confidence * (self._unscattered == 0) * over_predicted / tiles.inverse_means
-            self.backgrounds = torch.minimum(self.backgrounds + change, tiles.means).clamp(min=0)
+            self.backgrounds = torch.maximum(torch.minimum(self.backgrounds + change, tiles.means), tiles.offsets)
 
     def _correct_gains(self, slope: torch.Tensor, confidence: torch.Tensor, active: torch.Tensor) -> None:
         tiles, dark_field = self.tiles, self._unscattered == 0
