@@ -1,5 +1,7 @@
 """FSMR straight from its equations, in NumPy, with the authors' settings. It is the baseline, and the tests' oracle."""
 
+from functools import cache
+
 import numpy as np
 
 BLOCK, SUPPORT, BASIS, PRIOR, GAIN = 8, 16, 32, 0.93, 0.5
@@ -15,16 +17,16 @@ def model_block(points, values, top, left, iterations=1000):
     offsets = points - np.array([top, left]) - (BLOCK - 1) / 2
     near = (np.abs(offsets) < SUPPORT / 2).all(1)
     (rows, columns), mean = map(cosines, offsets[near].T), values[near].mean()
-    residual, coefficients = values[near] - mean, np.zeros((BASIS, BASIS))
+    projections, coefficients = (rows * (values[near] - mean)) @ columns.T, np.zeros((BASIS, BASIS))
     norms = rows**2 @ (columns**2).T
     norms[norms < 1e-4 * near.sum()] = np.inf
     priorities = PRIOR ** np.hypot(*np.indices((BASIS, BASIS))) / norms
+    gram_column = cache(lambda down, across: (rows * (rows[down] * columns[across])) @ columns.T)
     for _ in range(iterations):
-        projections = (rows * residual) @ columns.T
         best = divmod(np.argmax(priorities * projections**2), BASIS)
         amount = GAIN * projections[best] / norms[best]
         coefficients[best] += amount
-        residual -= amount * rows[best[0]] * columns[best[1]]
+        projections -= amount * gram_column(*best)
     pixels = cosines(np.arange(BLOCK) - (BLOCK - 1) / 2)
     return pixels.T @ coefficients @ pixels + mean
 
