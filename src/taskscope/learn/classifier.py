@@ -110,7 +110,7 @@ def training_job(
     large = classifier.shape.height * classifier.shape.width >= _BFLOAT16_FROM_PIXELS
     training = recipe.training(len(labels), seed, bfloat16=large and has_bfloat16(device))
     capture = isinstance(pictures, torch.Tensor) and pictures.is_cuda and recipe.name.startswith(_CAPTURABLE)
-    return Job(classifier, (pictures, labels), loss, training, checkpoint, capture)
+    return Job(classifier, (pictures, labels), loss, training, checkpoint, capture, keep_last=False)
 
 
 @cache

@@ -52,8 +52,8 @@ class Job:
     """A model to train in place, on the device that it is on.
 
     `loss` gets one batch of each of `examples`, on that device, and calls the model. With `checkpoint`, progress is
-    saved there each minute and at the end, and a later run goes on from it. With `capture`, a step on the GPU is
-    replayed as a CUDA graph: the examples must then be tensors on the card, and `loss` must not read values back.
+    saved there each minute, and with `keep_last` at the end too; a later run goes on from it. With `capture`, a step
+    on the GPU is replayed as a CUDA graph: the examples must then be on the card, and `loss` must not read values back.
     """
 
     model: nn.Module
@@ -62,6 +62,7 @@ class Job:
     training: Training
     checkpoint: Path | None = None
     capture: bool = False
+    keep_last: bool = True
 
 
 def train(*jobs: Job) -> list[torch.Tensor]:
@@ -118,11 +119,11 @@ class _Run:
                 self._step() if self.graph is None else self.graph.replay()
                 self.done += 1
         if time.monotonic() - self.saved_at > _CHECKPOINT_INTERVAL_S:
-            self._save()
+            self._settle(save=True)
         return steps
 
     def finish(self) -> torch.Tensor:
-        self._save()
+        self._settle(save=self.job.keep_last)
         self.optimizer.zero_grad()
         self.job.model.eval()
         return self.losses.cpu()
@@ -150,7 +151,8 @@ class _Run:
             graph.capture_end()
         self.graph = graph
 
-    def _save(self) -> None:
+    def _settle(self, *, save: bool) -> None:
+        """Wait for the device, and check that the losses are finite."""
         if self.stream is not None:
             self.stream.synchronize()
         losses = self.losses[: self.done]
@@ -159,7 +161,7 @@ class _Run:
                 f"Training diverged at step {int(torch.isfinite(losses).int().argmin()) + 1}: the loss is not finite. "
                 f"Lower the learning rate from {self.training.learning_rate:g}."
             )
-        if self.job.checkpoint is not None:
+        if save and self.job.checkpoint is not None:
             checkpoints.save(self.job.checkpoint, self.training, self.job.model, self.optimizer, self.generator, losses)
         self.saved_at = time.monotonic()
 
