@@ -53,7 +53,9 @@ def tile_solver(capture: fpm.Capture, side: int, passes: int) -> Callable[[], to
     tiles = type(rows[0])(*(torch.cat(parts) for parts in zip(*(vars(row).values() for row in rows), strict=True)))
     optics = build_optics(SCOPE, np.zeros((len(starts) ** 2, PARAMETERS)), side, tiles.unscattered)
     order = torch.from_numpy(SCOPE.leds.centre_outwards()).to(device)
-    return lambda: Solver(tiles, optics, order).run(Plan(passes, pupil=True, gains=True, stray_light=True)).spectrum
+    return lambda: (
+        Solver(tiles, optics, order).run(Plan(passes, step=0.5, pupil=True, gains=True, stray_light=True)).spectrum
+    )
 
 
 def fpm_rs(frames: torch.Tensor, algorithm: str) -> tuple[dict[str, float], torch.Tensor]:
@@ -112,12 +114,12 @@ def cpu() -> Iterator[Row]:
         yield Row(f"FPM pass with pupil recovery, each {side} px tile", ours, faster, peers[faster], 8, check)
 
 
-def beside_pytorch(work: str, run: Callable[[], torch.Tensor], target: float | None, tolerance: float = 1e-5) -> Row:
+def beside_pytorch(work: str, run: Callable[[], torch.Tensor], target: float | None) -> Row:
     found, ours = run(), seconds(run, repeats=3, warm_up=False)
     with use_backend("torch"):
         expected, theirs = run(), seconds(run, repeats=1, warm_up=False)
     error = (torch.linalg.vector_norm(found - expected) / torch.linalg.vector_norm(expected)).item()
-    if not error < tolerance:
+    if not error < 1e-5:
         raise AssertionError(f"{work}: the kernel differs from PyTorch by {error:.1e}.")
     return Row(work, ours, "PyTorch, batched", theirs, target, f"they differ by {error:.0e}")
 
@@ -132,6 +134,4 @@ def gpu() -> Iterator[Row]:
         "FPM simulation, 1,024 images, 64 px frames", lambda: fpm.simulate(objects, SCOPE).frames, None
     )
     field = fpm.simulate(sample(256).cuda().repeat(8, 8), SCOPE)
-    yield beside_pytorch(
-        "FPM, a 2048 px field in tiles, 10 passes with pupil recovery", tile_solver(field, 128, 10), 4, 1e-3
-    )
+    yield beside_pytorch("FPM, a 2048 px field in tiles, 10 passes with pupil recovery", tile_solver(field, 128, 10), 4)

@@ -29,7 +29,7 @@ def random_complex(*shape):
 
 
 def random_pass(frame_shape, window, entries, device="cpu", lit=1):
-    """Arguments of `sweep` for a batch of 3. With one entry they are shared, have no sub-bin tables, and hold intensities."""
+    """Arguments of `sweep` for a batch of 3. A single entry is shared, with intensities and no sub-bin tables."""
     torch.manual_seed(0)
     frames, pixels = 4, window[0] * window[1]
     spectrum = random_complex(3, window[0] + 7, window[1] + 10) / pixels**0.5

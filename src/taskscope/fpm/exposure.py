@@ -5,6 +5,9 @@ import torch
 from taskscope.kernels.backend import choose_backend
 from taskscope.kernels.fft import fits_gpu_tile
 
+# The kernel holds a whole frame in one multiprocessor's registers.
+_LARGEST_GPU_FRAME = 128 * 128
+
 
 def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, frames: torch.Tensor) -> None:
     """Fill `frames` (batch, LED, H, W) with |IFFT[lens x window]|^2.
@@ -17,7 +20,7 @@ def expose(spectrum: torch.Tensor, lenses: torch.Tensor, corners: torch.Tensor, 
         from taskscope.fpm import exposure_numba
 
         exposure_numba.expose(spectrum, lenses, corners, frames)
-    elif backend == "triton" and fits_gpu_tile(frames.shape[-2:]) and frames[0, 0].numel() <= 128 * 128:
+    elif backend == "triton" and fits_gpu_tile(frames.shape[-2:]) and frames[0, 0].numel() <= _LARGEST_GPU_FRAME:
         from taskscope.fpm import exposure_triton
 
         exposure_triton.expose(spectrum, lenses, corners, frames)

@@ -8,7 +8,7 @@ From the spectrum of the central frame's amplitude, and for each LED from the ce
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -22,18 +22,73 @@ from taskscope.fpm.sweep import SubBin, Views, sweep
 from taskscope.fpm.windows import Windows, resize_spectrum, to_field, to_spectrum
 from taskscope.kernels.threads import thread_count
 
-_TRIAL_FRAMES = 21
+_TRIAL_FRAMES, _TRIAL_DISPUTED_FRAMES = 21, 4
 # The rim falls from 1 to 0 over the inverse of this, in squared pupil radii: a step, in float32.
 _RIM_STEEPNESS = 1e6
 
 
-class Schedule(NamedTuple):
-    """Which frames a pass visits, and what lights them."""
+class Projector:
+    """The tables for passes over the frames in `order`, through `windows`."""
 
-    order: NDArray[np.int64]
-    leds: NDArray[np.int64]
-    """(frame, lit LED). Dark LEDs fill the shorter rows."""
-    brightness: NDArray[np.float64]
+    def __init__(self, windows: Windows, leds: Leds, order: NDArray[np.int64], device: torch.device) -> None:
+        lit, brightness = leds.lit()
+        corners = windows.corners[lit]
+        reach = np.maximum(-corners[order], corners[order] + windows.shape).max((0, 1))
+        self._spectrum_shape = 2 * int(reach[0]), 2 * int(reach[1])
+        # The clip only moves the windows of frames that are not visited.
+        self._corners = torch.from_numpy((corners + reach).clip(0, 2 * reach - windows.shape))[None].to(device)
+        self._order, self._first_frame = torch.from_numpy(order).to(device), int(order[0])
+        self._first_exposure = float((windows.bright_field[lit] * brightness)[order[0]].sum()) or 1.0
+        self._steps = torch.tensor(1 / brightness.max(1)[None], dtype=torch.float32, device=device)
+        self._gains, self._backgrounds = torch.ones_like(self._steps), torch.zeros_like(self._steps)
+        self._sub_bin: SubBin | None = None
+        if windows.on_whole_bins and leds.patterns is None:
+            self._pupil = windows.apertures(device).to(torch.complex64)
+        else:
+            self._pupil = torch.ones(1, *windows.shape, dtype=torch.complex64, device=device)
+            self._sub_bin = _own_apertures(windows, leds, device)
+
+    def recover(self, frames: torch.Tensor, passes: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The centred spectra, just large enough for the windows, and each pass's sum of squared errors."""
+        start = (frames[:, self._first_frame].clamp(min=0) / self._first_exposure).sqrt()
+        spectrum = resize_spectrum(to_spectrum(start), self._spectrum_shape).contiguous()
+        views = Views(frames, self._corners, self._order, self._sub_bin, squared=True)
+        errors = [
+            sweep(spectrum, self._pupil, views, self._steps, self._gains, self._backgrounds).frames[..., 0].sum(1)
+            for _ in range(passes)
+        ]
+        return spectrum, torch.stack(errors, 1)
+
+
+def _own_apertures(windows: Windows, leds: Leds, device: torch.device) -> SubBin:
+    """Tables that give each lit LED its own aperture and brightness."""
+    lit, brightness = leds.lit()
+    edges = [
+        np.broadcast_to(1 + _RIM_STEEPNESS * (0.5 - axis**2), (len(leds), axis.shape[1]))[lit]
+        for axis in windows.pupil_coordinates()
+    ]
+    ramps = np.ones_like(edges[0]) * np.sqrt(brightness)[..., None], np.ones_like(edges[1])
+    return SubBin(
+        *(torch.tensor(table[None], dtype=torch.complex64, device=device) for table in ramps),
+        *(torch.tensor(table[None], dtype=torch.float32, device=device) for table in edges),
+    )
+
+
+@lru_cache(maxsize=8)
+def _projectors(
+    microscope: Microscope, shape: tuple[int, int], device: torch.device
+) -> tuple[list[Projector], list[Projector], torch.Tensor]:
+    """For rounded and for exact LED angles: those that visit every frame, and those for a trial. Then the aperture."""
+    exact = Windows(microscope.shifts(shape), microscope.na * microscope.bins_per_na(shape), shape)
+    rounded, leds = replace(exact, shifts=exact.shifts.round()), microscope.leds
+    order = leds.centre_outwards()
+    # A frame that only one of the two takes for a bright-field one tells them apart best.
+    disputed = (exact.bright_field != rounded.bright_field)[leds.lit()[0][order]].any(1)
+    tried = (np.arange(len(order)) < _TRIAL_FRAMES) | disputed & (disputed.cumsum() <= _TRIAL_DISPUTED_FRAMES)
+    full, trials = (
+        [Projector(each, leds, visits, device) for each in (rounded, exact)] for visits in (order, order[tried])
+    )
+    return full, trials, rounded.apertures(device)[0]
 
 
 def project(
@@ -47,23 +102,22 @@ def project(
     """
     count, _, height, width = frames.shape
     shape, fine_shape = (height, width), (height * upsample, width * upsample)
-    exact = Windows(microscope.shifts(shape), microscope.na * microscope.bins_per_na(shape), shape)
-    rounded, schedule = replace(exact, shifts=exact.shifts.round()), schedule_of(microscope.leds)
+    projectors, trials, aperture = _projectors(microscope, shape, frames.device)
     fields = frames.new_empty(count, *fine_shape, dtype=torch.complex64)
     history = frames.new_empty(count, iterations, dtype=torch.float32)
     at_once = entries_at_once(4 * math.prod(frames.shape[1:]) + 32 * math.prod(fine_shape), frames.device)
     with progress("Reconstructing", count) as advance:
         for start in range(0, count, at_once):
             part = frames[start : start + at_once].to(torch.float32).contiguous()
-            is_exact = _fits_better(part, exact, rounded, schedule)
-            for windows, chosen in ((exact, is_exact), (rounded, ~is_exact)):
-                if len(entries := chosen.nonzero()[:, 0]):
-                    own = part if len(entries) == len(part) else part[entries]
-                    spectrum, errors = recover_spectrum(own, windows, schedule, iterations)
-                    fields[start + entries] = to_field(spectrum, fine_shape)
-                    history[start + entries] = errors / _energy(own)
+            energies = part.sum((1, 2, 3)).clamp(min=torch.finfo(part.dtype).tiny)
+            choices = torch.cat([trial.recover(part, 1)[1] for trial in trials], 1).argmin(1)
+            for choice in (chosen := set(choices.tolist())):
+                entries = slice(None) if len(chosen) == 1 else choices == choice
+                spectrum, errors = projectors[choice].recover(part[entries], iterations)
+                fields[start : start + at_once][entries] = to_field(spectrum, fine_shape)
+                history[start : start + at_once][entries] = errors / energies[entries, None]
             advance(len(part))
-    return fields, resize_spectrum(rounded.apertures(frames.device)[0].to(fields.dtype), shape), history
+    return fields, resize_spectrum(aperture.to(fields.dtype), shape), history
 
 
 def entries_at_once(bytes_each: int, device: torch.device) -> int:
@@ -72,55 +126,3 @@ def entries_at_once(bytes_each: int, device: torch.device) -> int:
     if device.type != "cpu":
         return fitting
     return min(math.ceil(fitting / thread_count()) * thread_count(), batch_size(bytes_each // 8, device))
-
-
-def _energy(frames: torch.Tensor) -> torch.Tensor:
-    return frames.sum((1, 2, 3)).clamp(min=torch.finfo(frames.dtype).tiny)[:, None]
-
-
-def schedule_of(leds: Leds) -> Schedule:
-    return Schedule(leds.centre_outwards(), *leds.lit())
-
-
-def _fits_better(frames: torch.Tensor, windows: Windows, other: Windows, schedule: Schedule) -> torch.Tensor:
-    """For each entry, whether `windows` leave a smaller residual than `other` in a short trial."""
-    disputed = (windows.bright_field != other.bright_field)[schedule.leds[schedule.order]].any(1)
-    is_tried = (np.arange(len(disputed)) < _TRIAL_FRAMES) | disputed & (disputed.cumsum() <= 4)
-    trial = schedule._replace(order=schedule.order[is_tried])
-    first, second = (recover_spectrum(frames, each, trial, 1)[1][:, -1] for each in (windows, other))
-    return first < second
-
-
-def recover_spectrum(
-    frames: torch.Tensor, windows: Windows, schedule: Schedule, iterations: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The centred spectra, just large enough for the windows visited, and each pass's sum of squared errors."""
-    order, leds, brightness = schedule
-    corners = windows.corners[leds]
-    reach = np.maximum(-corners[order], corners[order] + windows.shape).max((0, 1))
-    exposure = (windows.bright_field[leds] * brightness)[order[0]].sum() or 1
-    start = to_spectrum((frames[:, order[0]].clamp(min=0) / exposure).sqrt())
-    spectrum = resize_spectrum(start, (2 * int(reach[0]), 2 * int(reach[1]))).contiguous()
-    if windows.on_whole_bins and leds.shape[1] == 1 and (brightness == 1).all():
-        pupil, sub_bin = windows.apertures(spectrum.device).to(spectrum.dtype), None
-    else:
-        pupil, sub_bin = spectrum.new_ones(1, *windows.shape), _own_apertures(windows, schedule, spectrum.device)
-    corners = (corners + reach).clip(0, 2 * reach - windows.shape)[None]
-    views = Views(frames, *(torch.from_numpy(x).to(spectrum.device) for x in (corners, order)), sub_bin, squared=True)
-    steps = frames.new_tensor(1 / brightness.max(1))[None]
-    gains, backgrounds = torch.ones_like(steps), torch.zeros_like(steps)
-    errors = [sweep(spectrum, pupil, views, steps, gains, backgrounds).frames[..., 0].sum(1) for _ in range(iterations)]
-    return spectrum, torch.stack(errors, 1)
-
-
-def _own_apertures(windows: Windows, schedule: Schedule, device: torch.device) -> SubBin:
-    """Tables that give each lit LED its own aperture and brightness."""
-    edges = [
-        np.broadcast_to(1 + _RIM_STEEPNESS * (0.5 - axis**2), (len(windows.shifts), axis.shape[1]))[schedule.leds]
-        for axis in windows.pupil_coordinates()
-    ]
-    ramps = np.ones_like(edges[0]) * np.sqrt(schedule.brightness)[..., None], np.ones_like(edges[1])
-    return SubBin(
-        *(torch.tensor(table[None], dtype=torch.complex64, device=device) for table in ramps),
-        *(torch.tensor(table[None], dtype=torch.float32, device=device) for table in edges),
-    )

@@ -19,7 +19,7 @@ from taskscope.core.noise import Noise
 from taskscope.core.step import Cost, ImageShape, Step, StepContext
 from taskscope.fpm.instrument import Capture, Microscope, overlap
 from taskscope.fpm.leds import led_grid
-from taskscope.fpm.projection import entries_at_once, recover_spectrum, schedule_of
+from taskscope.fpm.projection import Projector, entries_at_once
 from taskscope.fpm.pupil import ZERNIKE_NAMES
 from taskscope.fpm.simulation import Camera, ideal_frames
 from taskscope.fpm.step_auto import CalibratedSolver, calibration_target
@@ -130,8 +130,8 @@ class FpmStep(Step):
             spectra = _calibrated_solver(self, shape).solve(frames, self.iterations)
         else:
             iterations = self.iterations or (20 if self._overlap() < 0.6 else 5)
-            schedule = schedule_of(self._microscope().leds)
-            spectra, _ = recover_spectrum(frames, windows, schedule, iterations)
+            leds = self._microscope().leds
+            spectra, _ = Projector(windows, leds, leds.centre_outwards(), frames.device).recover(frames, iterations)
         rows, columns = np.minimum(spectra.shape[1:], padded)
         return synthesise(resize_spectrum(spectra, (rows, columns)), shape[1:], padded).abs()
 

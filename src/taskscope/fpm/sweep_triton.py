@@ -23,7 +23,6 @@ from taskscope.kernels.fft_triton import (
 )
 
 _TINY = tl.constexpr(TINY)
-OVERRIDE = {}
 _MANY_ENTRIES = 1024
 
 
@@ -42,13 +41,12 @@ def sweep(
     weight = sums.new_zeros(count, height, width) if pupil_sums else None
     padded = torch.nn.functional.pad(pupil, [0, width - columns, 0, height - rows])
     inputs = padded, views.amplitudes, views.corners, steps, gains, backgrounds, *(views.sub_bin or ())
-    parts = max(1, height * width // OVERRIDE.get("tile", LARGEST_TILE))
-    options = launch_options(height, width) | {
-        "SQUARED": views.squared,
-        "PARTS": parts,
-        "SLABS": 2 if views.sub_bin and height > 2 else 1,
-    }
-    if (height, width) == (32, 32) and count >= _MANY_ENTRIES and not views.sub_bin:
+    parts = max(1, height * width // LARGEST_TILE)
+    options = launch_options(height, width) | {"SQUARED": views.squared, "PARTS": parts}
+    if views.sub_bin:
+        # Half as many programs at once are faster than twice as many that spill.
+        options["maxnreg"] = 255
+    elif (height, width) == (32, 32) and count >= _MANY_ENTRIES:
         # A whole line in each thread takes a fifth less work, but one entry takes longer.
         options |= {"RADIX": 32, "num_warps": 1, "maxnreg": 168}
     with torch.cuda.device_of(spectrum):
@@ -67,7 +65,7 @@ def sweep(
             *spectrum.shape[1:],
             rows,
             columns,
-            **options | OVERRIDE.get("options", {}),
+            **options,
         )
     return Sums(sums, *(None if total is None else total[:, :rows, :columns] for total in (change, weight)))
 
@@ -79,22 +77,26 @@ def _own(inputs: tl.tuple, INDEX: tl.constexpr, batched: int, floats_each: int) 
 
 
 @triton.jit  # type: ignore[untyped-decorator]
+def _locate(visit: tl.tensor, corners: tl.tensor, spectrum: tl.tensor, stride: int) -> tl.tuple:
+    """The frame's number and the start of its window."""
+    frame = tl.load(visit).to(tl.int32)
+    return frame, spectrum + 2 * (tl.load(corners + 2 * frame) * stride + tl.load(corners + 2 * frame + 1))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
 def _conjugate(value: Complex) -> Complex:
     return value[0], -value[1]
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _read_strip(
-    view: tl.tuple, top: int, left: int, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIP: tl.constexpr
-) -> tl.tuple:
-    """HEIGHT x STRIP from (top, left) on: the rows' numbers, pointers and mask, then the window, source and lens."""
-    visit, corners, spectrum, stride, rows, columns, pupil, sub_bin = view
-    frame = tl.load(visit).to(tl.int32)
-    first = spectrum + 2 * (tl.load(corners + 2 * frame) * stride + tl.load(corners + 2 * frame + 1) + left)
-    # The compiler can't tell that this adds zero, so it works out each row's addresses here. Otherwise it holds them
-    # all from before the loop over the frames, and spills the frame itself out of the registers.
-    row = top + tl.arange(0, HEIGHT)[:, None] + (frame >> 31 if WIDTH > 32 or len(sub_bin) > 0 else 0)
-    pointers, inside = window(first, stride, row, rows, columns - left, STRIP)
+def _read_strip(view: tl.tuple, left: int, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIP: tl.constexpr) -> tl.tuple:
+    """STRIP columns from `left` on: the rows' numbers, pointers and mask, then the window, source and lens."""
+    first, frame, any_frame, stride, rows, columns, pupil, sub_bin = view
+    # The compiler can't tell that this is zero, so it works out each row's addresses here. Otherwise it holds them all
+    # from before the loop over the frames, and spills the frame itself out of the registers.
+    zero = (any_frame + left) >> 31
+    row = tl.arange(0, HEIGHT)[:, None] + (zero if WIDTH > 32 or len(sub_bin) > 0 else 0)
+    pointers, inside = window(first + 2 * left, stride, row, rows + zero, columns - left, STRIP)
     before, lens = as_complex(tl.load(pointers)), as_complex(tl.load(block(pupil + 2 * left, WIDTH, row, STRIP)))
     source = before
     if len(sub_bin) > 0:
@@ -102,6 +104,15 @@ def _read_strip(
         factor = _sub_bin_factor(sub_bin, frame * rows + tl.minimum(row, rows - 1), frame * columns + column)
         source, lens = times(before, factor), times(lens, factor)
     return row, pointers, inside, before, source, lens
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _through_lens(
+    view: tl.tuple, left: int, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STRIP: tl.constexpr
+) -> tl.tuple:
+    """Lens x window in a strip, and the rows' numbers."""
+    row, _pointers, _inside, before, _source, lens = _read_strip(view, left, HEIGHT, WIDTH, STRIP)
+    return times(before, lens), row
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -135,37 +146,12 @@ def _compare(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _halves(values: tl.tensor) -> tl.tuple:
-    return tl.split(tl.permute(tl.reshape(values, [2, values.shape[0] // 2, values.shape[1]]), [1, 2, 0]))
-
-
-@triton.jit  # type: ignore[untyped-decorator]
 def _update_strip(
-    change: Complex,
-    view: tl.tuple,
-    top: int,
-    left: int,
-    step: tl.tensor,
-    pupil_sums: tl.tuple,
-    WIDTH: tl.constexpr,
-    SLABS: tl.constexpr,
-) -> None:
-    """In SLABS slabs of rows, one after the other, as each row needs a dozen registers."""
-    if SLABS > 1:
-        real, imag = _halves(change[0]), _halves(change[1])
-        _update_strip((real[0], imag[0]), view, top, left, step, pupil_sums, WIDTH, SLABS // 2)
-        _update_strip((real[1], imag[1]), view, top + real[0].shape[0], left, step, pupil_sums, WIDTH, SLABS // 2)
-    else:
-        _update_slab(change, view, top, left, step, pupil_sums, WIDTH)
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _update_slab(
-    change: Complex, view: tl.tuple, top: int, left: int, step: tl.tensor, pupil_sums: tl.tuple, WIDTH: tl.constexpr
+    change: Complex, view: tl.tuple, left: int, step: tl.tensor, pupil_sums: tl.tuple, WIDTH: tl.constexpr
 ) -> None:
     HEIGHT: tl.constexpr = change[0].shape[0]
     STRIP: tl.constexpr = change[0].shape[1]
-    row, pointers, inside, before, source, lens = _read_strip(view, top, left, HEIGHT, WIDTH, STRIP)
+    row, pointers, inside, before, source, lens = _read_strip(view, left, HEIGHT, WIDTH, STRIP)
     added = times(_conjugate(lens), change)
     tl.store(pointers, tl.interleave(before[0] + added[0], before[1] + added[1]), inside)
     if len(pupil_sums) > 0:
@@ -226,7 +212,6 @@ def _sweep_entry(
     RADIX: tl.constexpr,
     SQUARED: tl.constexpr,
     PARTS: tl.constexpr,
-    SLABS: tl.constexpr,
 ) -> None:
     PIXELS: tl.constexpr = HEIGHT * WIDTH
     STRIP: tl.constexpr = WIDTH // PARTS
@@ -243,21 +228,21 @@ def _sweep_entry(
     pupil_sums: tl.tuple = ()
     if pupil_change is not None:
         pupil_sums = pupil_change + 2 * entry * PIXELS, pupil_weight + entry * PIXELS
+    frame, first = _locate(order, corners, spectrum, spectrum_columns)
     for visit in range(visits):
-        view = order + visit, corners, spectrum, spectrum_columns, rows, columns, pupil, sub_bin
-        frame = tl.load(order + visit)
+        next_frame, next_first = _locate(order + tl.minimum(visit + 1, visits - 1), corners, spectrum, spectrum_columns)
+        view = first, frame, frame, spectrum_columns, rows, columns, pupil, sub_bin
         step, measured = tl.load(steps + frame), amplitudes + frame * PIXELS
         scalars = tl.load(gains + frame), tl.load(backgrounds + frame), step / PIXELS
         if PARTS == 1:
             whole = tl.load(measured + (row * WIDTH + tl.arange(0, WIDTH)[None, :]), eviction_policy="evict_first")
-            strip = _read_strip(view, 0, 0, HEIGHT, WIDTH, WIDTH)
-            field = transposed_fft2(times(strip[3], strip[5]), roots, 1, RADIX)
+            field = transposed_fft2(_through_lens(view, 0, HEIGHT, WIDTH, WIDTH)[0], roots, 1, RADIX)
             field, totals = _compare(field, whole, scalars, roots, RADIX, SQUARED)
         else:
             for left in range(0, columns, STRIP):
-                strip = _read_strip(view, 0, left, HEIGHT, WIDTH, STRIP)
-                real, imag = down_columns(times(strip[3], strip[5]), roots, 1, RADIX)
-                tl.store(block(scratch + 2 * left, WIDTH, strip[0], STRIP), tl.interleave(real, imag))
+                strip, strip_row = _through_lens(view, left, HEIGHT, WIDTH, STRIP)
+                real, imag = down_columns(strip, roots, 1, RADIX)
+                tl.store(block(scratch + 2 * left, WIDTH, strip_row, STRIP), tl.interleave(real, imag))
             tl.debug_barrier()
             totals = _compare_bands(
                 scratch, measured, columns, scalars, roots, HEIGHT, WIDTH, HEIGHT // PARTS, RADIX, SQUARED
@@ -265,11 +250,14 @@ def _sweep_entry(
             tl.debug_barrier()
         for term in tl.static_range(3):
             tl.store(sums + (entry * frames + frame) * 3 + term, totals[term])
+        # With another frame as the source of its zero, the update shares no addresses with the first read.
+        view = first, frame, next_frame, spectrum_columns, rows, columns, pupil, sub_bin
         if PARTS == 1:
-            _update_strip(transposed_fft2(field, roots, -1, RADIX), view, 0, 0, step, pupil_sums, WIDTH, SLABS)
+            _update_strip(transposed_fft2(field, roots, -1, RADIX), view, 0, step, pupil_sums, WIDTH)
         else:
             for left in range(0, columns, STRIP):
                 change = as_complex(tl.load(block(scratch + 2 * left, WIDTH, row, STRIP)))
-                _update_strip(down_columns(change, roots, -1, RADIX), view, 0, left, step, pupil_sums, WIDTH, SLABS)
+                _update_strip(down_columns(change, roots, -1, RADIX), view, left, step, pupil_sums, WIDTH)
         # The next window overlaps this one, in other threads.
         tl.debug_barrier()
+        frame, first = next_frame, next_first

@@ -28,7 +28,7 @@ _ROOTS = tl.constexpr(LARGEST_GPU_SIDE)
 
 @cache
 def roots_of_unity(device: torch.device) -> torch.Tensor:
-    """exp(2 pi i j k / largest side) as (j, cosine or sine, k). A thread's twiddles then lie at fixed steps from one address."""
+    """exp(2 pi i j k / largest side) as (j, cosine or sine, k), so that a thread's twiddles lie at fixed steps."""
     steps = torch.arange(_ROOTS.value, dtype=torch.float64)
     angles = torch.outer(steps, steps) * (math.tau / _ROOTS.value)
     return torch.stack([angles.cos(), angles.sin()], 1).to(device, torch.float32)
