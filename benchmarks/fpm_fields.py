@@ -73,3 +73,7 @@ def whole_field(device: str, side: int = SIDE) -> Row:
 
 def cpu() -> Iterator[Row]:
     yield whole_field("cpu")
+
+
+def gpu() -> Iterator[Row]:
+    yield whole_field("cuda")

@@ -24,7 +24,7 @@ def bar_contrast(intensity, element):
     offsets = np.array([across, along] if element["bars"] == "horizontal" else [along, across])
     centre = np.array([float(element["row_px"]), float(element["col_px"])]) - CORNER
     contrasts = []
-    for nudge in product(np.linspace(-0.5, 0.5, 5), repeat=2):
+    for nudge in product(np.linspace(-0.5, 0.5, 9), repeat=2):
         profile = ndimage.map_coordinates(intensity, 4 * (offsets + (centre + nudge)[:, None, None]), order=1).mean(1)
         gaps, bars = profile[[1, 1, 3, 3]], profile[[0, 2, 2, 4]]
         contrasts.append(((gaps - bars) / (gaps + bars)).min())

@@ -12,10 +12,11 @@ from taskscope.fpm.search import Search
 from taskscope.fpm.solver import Plan, Solver
 from taskscope.io.guards import listed
 
-# Sound captures explain over 0.8 of their detail. Those with a wrong pixel or a few misplaced LEDs explain 0.65 to 0.8,
-# and fit hardly better than with the array turned by a quarter. A wrong order or NA explains under 0.3.
-_POOR, _DOUBTFUL, _GOOD = 0.45, 0.7, 0.83
+# Sound captures explain 0.8 or more of their detail. With a wrong pixel or some LEDs out of order it is 0.7 to 0.8,
+# and hardly better than with the array turned by a quarter. With a wrong NA or a wholly wrong order it is under 0.6.
+_POOR, _DOUBTFUL, _GOOD = 0.45, 0.7, 0.85
 _NO_MARGIN, _CLEAR_MARGIN = 0.05, 0.7
+_MANY_MISPLACED = 0.3
 _ABOVE_NOISE = 3.0
 _BOUNDED: dict[str, int | slice] = {
     "shift": SHIFT,
@@ -49,6 +50,7 @@ def judge_fit(search: Search, corrections: Corrections, accept_poor_fit: bool) -
     else:
         share, poor, doubtful = float(explained.mean()), margin < _NO_MARGIN, margin < _CLEAR_MARGIN
         problem = "it predicts no detail in them above the noise, so either it is wrong or they are blank or too dim"
+    poor |= doubtful and _misplaced_share(solver) > _MANY_MISPLACED
     if not (poor or doubtful):
         return Verdict(share, tuple(clues))
     verb = "can't explain" if poor else "may not explain"
@@ -73,6 +75,12 @@ def _margin_over_turned_array(search: Search, corrections: Corrections) -> float
     trials[1:, ROTATION] += 90, -90
     found, *turned = inner_frames(replace(search, free=np.zeros_like(search.free))).scores(trials)
     return float(min(turned) - found)
+
+
+def _misplaced_share(solver: Solver) -> float:
+    """The frames on the wrong side of the aperture's rim, for each bright one."""
+    unscattered = solver.tiles.unscattered
+    return float(torch.logical_or(*solver.optics.misplaced(unscattered)).sum() / unscattered.sum().clamp(min=1))
 
 
 def _misplaced_frames(solver: Solver) -> list[str]:
