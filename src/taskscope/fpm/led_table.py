@@ -62,7 +62,7 @@ def read_exposures(path: AnyPath) -> NDArray[np.float64]:
 def _lengths_mm(table: Table, names: tuple[str, ...]) -> NDArray[np.float64] | None:
     for unit, millimetres in _MILLIMETRES.items():
         if (column := table.find(*(name + unit for name in names))) is not None:
-            return np.asarray(table.numbers(column) * millimetres)
+            return np.asarray(table.numbers(column) * millimetres, np.float64)
     return None
 
 

@@ -60,4 +60,4 @@ def wavefront(
     if zernike_rad is None:
         return phase
     modes = zernike_modes(rows_na / microscope.na, columns_na / microscope.na)
-    return phase + torch.tensordot(zernike_rad.to(modes), modes[: zernike_rad.shape[-1]], 1)
+    return torch.add(phase, torch.tensordot(zernike_rad.to(modes), modes[: zernike_rad.shape[-1]], 1))
