@@ -55,7 +55,7 @@ def read_exposures(path: AnyPath) -> NDArray[np.float64]:
     """One value for each frame: a column named exposure, or the only one besides a frame number."""
     table = read_number_table(path)
     if (column := table.find(*_EXPOSURE)) is not None:
-        return table.numbers(column)[_frame_order(table)]
+        return np.take(table.numbers(column), _frame_order(table))
     return table.matrix()[0] if len(table) == 1 else _without_counter(table, 1, "exposure")[:, 0]
 
 
