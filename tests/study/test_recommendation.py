@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from torch import nn
 
 from taskscope import study
 from taskscope.study import prediction
@@ -91,3 +92,26 @@ def test_intervals_agree_with_the_binomial_and_pairing_narrows_them():
 def test_balanced_accuracy_weighs_classes_equally():
     labels, answers = np.array([0] * 9 + [1]), np.zeros((1, 10), np.int64)
     assert [Scorer(labels, balanced).accuracy(answers) for balanced in (False, True)] == [0.9, 0.5]
+
+
+def test_a_few_flawless_answers_prove_little():
+    labels = np.arange(20) % 2
+    answers = labels[None]
+    # With 20 right answers of 20, the exact one-sided 95 % bound is 0.861.
+    assert Scorer(labels).estimate(answers)[:3] == pytest.approx((1, 0.861, 1), abs=1e-3)
+    assert Scorer(labels).drop(answers.copy(), answers)[:3] == pytest.approx((0, -0.139, 0.139), abs=1e-3)
+
+
+def test_a_classifier_that_guesses_meets_no_goal(spec, tmp_path):
+    always_the_first = nn.Sequential(nn.Flatten(), nn.Linear(256, 3).requires_grad_(False))
+    always_the_first[1].bias[0] = 100
+    summary = study.run(spec(classifier={"model": always_the_first}), tmp_path).summary
+    assert (summary["recommendation"]["drop"], summary["recommendation"]["verdict"]) == (0, "cannot-tell")
+    assert "may only be guessing" in summary["answer"]
+
+
+def test_the_answer_names_conditions_that_lack_the_cost(spec, tmp_path):
+    conditions = [{"steps": [{"kind": "noise", "sigma": 3.0}]}, {"steps": [abs]}]
+    answer = study.run(spec(conditions=conditions, goal={"cost": "sigma"}), tmp_path).summary["answer"]
+    assert answer.startswith("No condition that could be compared stays within")
+    assert answer.endswith("Not compared, having no sigma: abs.")

@@ -73,6 +73,14 @@ def test_seeds_are_averaged_before_the_fit(cli, tmp_path):
     )
 
 
+def test_rows_tested_under_another_condition_are_left_out(cli, tmp_path):
+    lines = [f"{name},{name},0,{psnr},{ssim},{accuracy}" for name, (psnr, ssim, accuracy) in enumerate(rows("CIFAR"))]
+    header, crossed = "condition,test_condition,seed,psnr,ssim,accuracy", "clean,0,0,14.64,.79,10"
+    (tmp_path / "table.csv").write_text("\n".join([header, *lines, crossed]))
+    summary = json.loads(cli("predict", tmp_path / "table.csv", "--json").stdout)
+    assert summary["p_value"] == pytest.approx(0.000301, rel=5e-3)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -3,14 +3,16 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from safetensors.numpy import save_file
 from torch import nn
 
 from taskscope import study
-from taskscope.core.errors import InputError
+from taskscope.core.errors import InputError, TaskscopeError
 from taskscope.core.step import Step
 from taskscope.study import pictures
 
@@ -79,6 +81,34 @@ def test_a_failed_condition_does_not_lose_the_others(spec, tmp_path):
         {"condition": "fussy", "model": "small-cnn", "error": "RuntimeError: the lamp broke"}
     ]
     assert "the lamp broke" in result.report.read_text()
+
+
+def test_a_failed_training_keeps_the_picture_quality(spec, tmp_path):
+    conditions = [{"steps": [{"kind": "resample", "size": 1}]}]
+    row = study.run(spec(conditions=conditions, classifier={"epochs": 1}), tmp_path).table.iloc[1]
+    assert row["status"] == "failed"
+    assert 10 < row["psnr_db"] < 20
+
+
+def test_a_model_that_gives_nan_is_named(spec, tmp_path):
+    broken = nn.Sequential(nn.Flatten(), nn.Linear(256, 3).requires_grad_(False))
+    broken[1].bias.fill_(torch.nan)
+    with pytest.raises(TaskscopeError, match="Sequential gave NaN scores"):
+        study.run(spec(classifier={"model": broken}), tmp_path)
+
+
+def test_onnx_weights_in_a_file_of_their_own_count(spec, tmp_path):
+    nodes = [onnx.helper.make_node("Flatten", ["x"], ["flat"]), onnx.helper.make_node("MatMul", ["flat", "w"], ["y"])]
+    ends = [[onnx.helper.make_tensor_value_info(*end)] for end in (("x", 1, ["n", 1, 16, 16]), ("y", 1, None))]
+    weights = onnx.numpy_helper.from_array(np.zeros((256, 3), np.float32), "w")
+    graph = onnx.helper.make_graph(nodes, "linear", *ends, [weights])
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.onnx.data")
+    study_spec = spec(conditions=[], classifier={"model": tmp_path / "m.onnx", "classes": [0, 1, 2]})
+    for favourite in np.eye(3, dtype=np.float32)[:2]:
+        np.tile(favourite, 256).tofile(tmp_path / "m.onnx.data")
+        clean = study.run(study_spec, tmp_path / "out").summary["trials"][0]["conditions"][0]
+        assert clean["class_accuracy"] == pytest.approx(favourite)
 
 
 def test_an_edited_function_is_run_again(spec, tmp_path):
@@ -174,6 +204,16 @@ def test_other_files_are_not_overwritten(spec, bars_folder, tmp_path):
     folder = bars_folder()
     with pytest.raises(InputError, match="would mix with the input"):
         study.run(spec(data={"source": folder}), folder / "out", force=True)
+    with pytest.raises(InputError, match="store .* would mix with the input"):
+        study.run(spec(data={"source": folder}), tmp_path / "out", store=folder / "store")
+
+
+@pytest.mark.parametrize("text", ['{"command": "study"', '{"command": "study"}', '{"command": "study", "format": 1}'])
+def test_a_damaged_summary_gets_a_message(tmp_path, text):
+    (tmp_path / "summary.json").write_text(text)
+    save_file({}, tmp_path / "gallery.safetensors")
+    with pytest.raises(InputError, match=r"damaged|doesn't hold a study"):
+        study.rebuild_report(tmp_path)
 
 
 def test_the_plan_estimates_the_disk(spec, tmp_path):

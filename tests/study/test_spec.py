@@ -34,6 +34,8 @@ def test_a_chain_numbers_its_repeated_settings_and_adds_its_costs(spec):
     assert small.name == "binned size=16"
     assert small.settings(given_only=True) == {"size": 8, "size_2": 16}
     assert small.cost(ImageShape(3, 28, 28)) == Cost(1, 3 * 8 * 8)
+    (third,) = load_study(spec(conditions=steps(chain[0], chain[0], chain[0] | {"method": "nearest"}))).conditions
+    assert third.settings(given_only=True)["method_2"] == third.settings()["method_2"] == "nearest"
     (imaged,) = load_study(spec(conditions=steps({"kind": "fpm", "na": 0.2, "photons": 1e6}, chain[0]))).conditions
     cost = imaged.cost(ImageShape(1, 28, 28))
     assert (cost.measurements, cost.photons) == (225, 1e6)

@@ -24,7 +24,7 @@ class Recipe(Settings):
     A module or an ONNX file is tested as it is. Settings left out get defaults that suit the model and the mode.
     """
 
-    model_config = ConfigDict(arbitrary_types_allowed=True)
+    model_config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 
     model: str | nn.Module = "small-cnn"
     mode: Mode | None = None
@@ -45,9 +45,10 @@ class Recipe(Settings):
     zoom: float = Field(0.0, ge=0, lt=1)
     colour: float = Field(0.0, ge=0, lt=1)
 
-    @field_validator("model")
+    @field_validator("model", mode="before")
     @classmethod
-    def _names_are_lower_case(cls, model: str | nn.Module) -> str | nn.Module:
+    def _names_are_lower_case(cls, model: object) -> object:
+        model = str(model) if isinstance(model, Path) else model
         return model.lower() if isinstance(model, str) and not model.lower().endswith(".onnx") else model
 
     @model_validator(mode="after")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from textwrap import fill
 
-from taskscope.report.wording import Record, answer, change, cost, equation, f_test, number, percent
+from taskscope.report.wording import Record, answer, change, cost, equation, f_test, number, percent, title
 
 _WIDTH = 100
 
@@ -67,7 +67,7 @@ def _trial_text(trial: Record) -> str:
         for each in trial["conditions"]
     ]
     parts = [
-        f"{trial['model']}, {trial['train_size']:,} training images",
+        title(trial),
         _table(["condition", "measurements", "PSNR dB", "SSIM", "accuracy %", "change", "predicted %"], rows),
     ]
     if crossings := [

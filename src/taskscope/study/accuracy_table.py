@@ -29,11 +29,17 @@ def regress_table(path: Path) -> dict[str, Any]:
     notes = list(table.notes)
     if skipped := int((~np.isfinite(psnr + ssim)).sum()):
         notes.append(f"Left out {counted(skipped, 'row')} without a finite PSNR and SSIM, such as the clean images'.")
+    usable = np.isfinite(psnr + ssim)
+    if (crossed := usable & _is_crossed(table)).any():
+        notes.append(
+            f"Left out {counted(int(crossed.sum()), 'row')} trained under one condition and tested under another."
+        )
+        usable &= ~crossed
     # Repeats of one condition are no independent evidence, and would leak into each other's leave-one-out prediction.
     groups: dict[object, list[int]] = {}
-    for row in np.flatnonzero(np.isfinite(psnr + ssim)).tolist():
+    for row in np.flatnonzero(usable).tolist():
         groups.setdefault((psnr[row], ssim[row]) if table.find("seed", "fold") is not None else row, []).append(row)
-    if len(groups) < len(table) - skipped:
+    if len(groups) < usable.sum():
         notes.append(f"Averaged the seeds and folds of each of {counted(len(groups), 'condition')}.")
     first = [rows[0] for rows in groups.values()]
     means = [np.nanmean(accuracy[rows]) if np.isfinite(accuracy[rows]).any() else np.nan for rows in groups.values()]
@@ -49,6 +55,14 @@ def regress_table(path: Path) -> dict[str, Any]:
         for row, mean, predicted in zip(first, means, regression.predicted.clip(0, 1), strict=True)
     ]
     return regression.summary() | {"predictions": predictions, "notes": notes}
+
+
+def _is_crossed(table: Table) -> NDArray[np.bool_]:
+    """The rows of a study's table whose model was trained on other pictures than those that the row describes."""
+    trained, tested = table.find("condition"), table.find("test_condition")
+    if trained is None or tested is None:
+        return np.zeros(len(table), bool)
+    return np.array([row[tested] not in ("", row[trained]) for row in table.rows], bool)
 
 
 def _accuracy(table: Table) -> NDArray[np.float64]:

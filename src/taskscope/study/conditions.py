@@ -36,8 +36,9 @@ class Condition:
         for step in self.steps:
             for key, value in step.model_dump(mode="json").items():
                 column = f"{step.kind}_{key}" if key in _TAKEN_COLUMNS else key
-                seen[column] += key in step.model_fields_set or column not in columns
-                if key in step.model_fields_set or not (given_only or column in columns):
+                is_given, is_new = key in step.model_fields_set, column not in seen
+                seen[column] += is_given or is_new
+                if is_given or (is_new and not given_only):
                     columns[column if seen[column] == 1 else f"{column}_{seen[column]}"] = value
         return columns
 
@@ -75,6 +76,7 @@ class ConditionTable(Settings):
 def expand(tables: Sequence[ConditionTable], folder: Path) -> list[Condition]:
     """Every condition that the tables describe, once each. Paths count from `folder`."""
     by_name: dict[str, Condition] = {}
+    chains: set[tuple[Step, ...]] = set()
     for table in tables:
         choices = [list(_step_choices(written, folder, swept_only=table.name is not None)) for written in table.steps]
         _require_few(len(by_name) + prod(len(choice) for choice in choices))
@@ -83,8 +85,9 @@ def expand(tables: Sequence[ConditionTable], folder: Path) -> list[Condition]:
             name = " > ".join(labels) if table.name is None else " ".join(filter(None, (table.name, *labels)))
             if any(isinstance(step, FolderStep) for step in steps[1:]):
                 raise InputError(f"In {name!r}, a folder of pictures follows another step. Put it first.")
-            if any(steps == earlier.steps for earlier in by_name.values()):
+            if steps in chains:
                 continue
+            chains.add(steps)
             if name in by_name or name == CLEAN.name:
                 raise InputError(f"Two different conditions are named {name!r}. Give each table a name of its own.")
             by_name[name] = Condition(name, steps)

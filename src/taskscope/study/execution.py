@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
+from itertools import islice
 from typing import Any
 
 import torch
@@ -128,8 +129,8 @@ class Scheduler:
 
     def _make_here(self, ready: list[Stage]) -> list[Stage]:
         """Take the next stages from `ready` and make them. Trainings that can share a GPU wait for each other."""
-        others = [stage for stage in ready if not (self.together and stage.name.startswith("model/"))]
-        group = others[:1] or ready[:_TRAININGS_AT_ONCE]
+        others = (stage for stage in ready if not (self.together and stage.name.startswith("model/")))
+        group = list(islice(others, 1)) or ready[:_TRAININGS_AT_ONCE]
         for stage in group:
             ready.remove(stage)
         self.failures |= self.workplace.make(

@@ -21,7 +21,7 @@ _LONGEST_SIDE = 128
 
 def collect_gallery(trial: Trial, summary: Record) -> tuple[Record, Arrays]:
     """What the pictures show, and the pictures as (N, C, H, W) uint8, keyed by kind and position."""
-    conditions = [each for each in trial.experiment.conditions if not trial.failure(each)]
+    conditions = [each for each in trial.experiment.conditions if trial.is_imaged(each)]
     conditions = sorted(conditions, key=lambda each: not trial.is_trained(each))[:_MOST_CONDITIONS]
     conditions.sort(key=trial.experiment.conditions.index)
     pictures = [trial.pictures(each, "validation", count=PROBE_SAMPLES) for each in conditions]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from taskscope.core.errors import InputError
 from taskscope.core.step import ImageShape
 from taskscope.io.results import file_digest
 from taskscope.learn.activation import activation_maps
@@ -30,8 +31,11 @@ def recipe_identity(recipe: Recipe, shape: ImageShape, classes: tuple[str, ...])
     if isinstance(recipe.model, nn.Module):
         weights = [value.double().numpy(force=True) for value in recipe.model.state_dict().values()]
         model = fingerprint(weights, code_identity(type(recipe.model), classifier.read(sample_pictures(shape))))
+    elif recipe.is_foreign:
+        # Its scores count too: an ONNX file may keep its weights in another file.
+        model = fingerprint(file_digest(Path(recipe.model)), classifier.read(sample_pictures(shape)).numpy())
     else:
-        model = file_digest(Path(recipe.model)) if recipe.is_foreign else recipe.model
+        model = recipe.model
     settings = recipe.model_dump(mode="json", exclude={"model", "weights"}, exclude_defaults=True)
     return _REVISION, model, recipe.weights and file_digest(recipe.weights), settings, classes
 
@@ -97,7 +101,10 @@ def _train(
 ) -> PendingTraining:
     classifier = weights.load(store, device)
     examples = pictures.open(store, device)
-    path = store.path(f"{checkpoint}-{device.type}")
+    name = f"{checkpoint}-{device.type}"
+    path = store.path(name)
+    if not store.has(name):
+        path.unlink(missing_ok=True)  # A damaged checkpoint only costs time.
     job = training_job(classifier, weights.recipe, examples, torch.from_numpy(labels), weights.seed, path)
     trained = weights.trained_part(classifier)
     return PendingTraining(job, lambda: {key: value.numpy(force=True) for key, value in trained.state_dict().items()})
@@ -105,7 +112,9 @@ def _train(
 
 def _answer(weights: _Weights, parts: list[StoredPictures], store: Store, device: torch.device) -> Arrays:
     classifier = weights.load(store, device)
-    scores = (classifier.read(part.open(store, device)) for part in parts)
+    scores = [classifier.read(part.open(store, device)) for part in parts]
+    if any(each.isnan().any() for each in scores):
+        raise InputError(f"{weights.recipe.name} gave NaN scores. It has to read any picture in 0..1.")
     return {str(index): each.argmax(1).numpy(force=True) for index, each in enumerate(scores)}
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jinja2 import UndefinedError
 from safetensors.numpy import load_file, save
 
 from taskscope.core.errors import InputError
@@ -20,7 +21,7 @@ FORMAT = 1
 _SUMMARY, _GALLERY, TABLE, REPORT = "summary.json", "gallery.safetensors", "results.csv", "report.html"
 
 
-def check_folder(out: Path, inputs: Sequence[Path], *, force: bool) -> None:
+def check_folder(out: Path, store: Path, inputs: Sequence[Path], *, force: bool) -> None:
     """A study may replace an earlier study's results, and with `force` other files, but never its own inputs."""
     if out.is_file():
         raise InputError(f"{out} is a file, but the results need a folder. Choose another with -o.")
@@ -28,6 +29,10 @@ def check_folder(out: Path, inputs: Sequence[Path], *, force: bool) -> None:
     for path in inputs:
         if out.resolve().is_relative_to(path.resolve()) or path.resolve() in map(Path.resolve, ours):
             raise InputError(f"Results in {out} would mix with the input {path}. Choose another folder with -o.")
+        if store.resolve().is_relative_to(path.resolve()):
+            raise InputError(f"The store {store} would mix with the input {path}. Choose another with --store.")
+    if store.is_file():
+        raise InputError(f"{store} is a file, but the store needs a folder. Choose another with --store.")
     if force or not (taken := [path for path in ours if path.exists()]):
         return
     with suppress(InputError):
@@ -51,17 +56,23 @@ def write_results(out: Path, summary: Mapping[str, Any], rows: list[dict[str, An
 def rebuild_report(out: AnyPath, *, figures: AnyPath | None = None) -> Path:
     """Write `report.html` again from a study's folder, with no data and no store. `figures` gets each figure as SVG."""
     folder = existing(out)
+    folder = folder.parent if folder.is_file() else folder
     summary = _read_summary(folder)
     with reading(folder / _GALLERY, "a study's pictures"):
         gallery = load_file(existing_file(folder / _GALLERY))
-    write_report(folder / REPORT, summary, gallery, figures=None if figures is None else Path(figures))
+    try:
+        write_report(folder / REPORT, summary, gallery, figures=None if figures is None else Path(figures))
+    except (LookupError, TypeError, ValueError, UndefinedError) as error:
+        raise InputError(
+            f"The results in {folder} are damaged or don't belong together ({error!r}). Run the study again."
+        ) from error
     return folder / REPORT
 
 
 def _read_summary(out: Path) -> dict[str, Any]:
     with reading(out / _SUMMARY, "a study's summary"):
         summary = dict(json.loads(existing_file(out / _SUMMARY).read_bytes()))
-    if summary.get("command") != "study":
+    if summary.get("command") != "study" or not isinstance(summary.get("format"), int):
         raise InputError(f"{out} doesn't hold a study. Name the folder that `taskscope study run` wrote.")
     if summary["format"] > FORMAT:
         raise InputError(

@@ -23,8 +23,9 @@ class Recommendation:
 
     `safer` is the cheapest other trained condition that passed by a standard error, if the pick didn't.
 
-    "met": the test images' 95 % interval lies within the goal. "cannot-tell": it straddles the goal, or the validation
-    images could not decide. "not-confirmed": the pick passed on the validation images and failed on the test images.
+    "met": the test images' 95 % interval lies within the goal. "cannot-tell": it straddles the goal, the validation
+    images could not decide, or the classifier only guesses. "not-confirmed": the pick passed on the validation images
+    and failed on the test images.
     """
 
     verdict: Verdict
@@ -53,12 +54,18 @@ def recommend(trial: Trial) -> Recommendation:
     margins = [(each, margin(trial, each, "validation")) for each in _candidates(trial) if trial.is_trained(each)]
     if passing := [each for each, found in margins if found.value >= 0]:
         on_test = margin(trial, passing[0], "test")
-        verdict: Verdict = "met" if on_test.low >= 0 else "not-confirmed" if on_test.high < 0 else "cannot-tell"
+        is_met = on_test.low >= 0 and not only_guesses(trial)
+        verdict: Verdict = "met" if is_met else "not-confirmed" if on_test.high < 0 else "cannot-tell"
         safer = next((each for each, found in margins if found.value >= found.error), None)
         return Recommendation(verdict, passing[0], None, None if safer is passing[0] else safer, confirmations)
     closest = max(margins, key=lambda pair: pair[1].value, default=(None,))[0]
     hopes = [found.high for _, found in margins] + [high for _, high in _predicted_margins(trial).values()]
     return Recommendation("cannot-tell" if max(hopes, default=-1) >= 0 else "none", None, closest, None, confirmations)
+
+
+def only_guesses(trial: Trial) -> bool:
+    """Whether the classifier reads even the clean images no better than chance, so that any imaging would do."""
+    return not trial.scorer("test", balanced=True).beats_guessing(trial.answers(CLEAN, "test"))
 
 
 def margin(trial: Trial, condition: Condition, split: Split) -> Estimate:

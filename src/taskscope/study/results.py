@@ -10,7 +10,7 @@ from taskscope.core.errors import InputError
 from taskscope.learn.probes import PROBES
 from taskscope.study.conditions import CLEAN, Condition
 from taskscope.study.prediction import predict_by_mean
-from taskscope.study.recommendation import Recommendation, goal_cost
+from taskscope.study.recommendation import Recommendation, goal_cost, only_guesses
 from taskscope.study.regression import regress
 from taskscope.study.statistics import Scorer
 from taskscope.study.trial import Split, Trial
@@ -74,12 +74,13 @@ def table_rows(trial: Trial, summary: Record) -> Iterator[Record]:
     for condition, tested in [*((each, each) for each in trial.experiment.conditions), *crossings(trial)]:
         predictions = records[condition.name] if tested is condition else {}
         names = {"condition": condition.name} | ({"test_condition": tested.name} if study.test_conditions else {})
+        settings, test_settings = condition.settings(), tested.settings()
         rest = {
             **{column: predictions.get(column) for column in _PREDICTION_COLUMNS},
             **_pictures(trial, tested),
             "steps": condition.family,
-            **{column: condition.settings().get(column) for column in columns},
-            **{f"test_{column}": tested.settings().get(column) for column in test_columns},
+            **{column: settings.get(column) for column in columns},
+            **{f"test_{column}": test_settings.get(column) for column in test_columns},
             "train_size": trial.train_size,
             **_status(trial, condition, tested),
         }
@@ -178,12 +179,16 @@ def _mean_error(fitted: list[Record], column: str) -> float | None:
 
 def _recommendation(trial: Trial, recommendation: Recommendation, conditions: dict[str, Record]) -> Record:
     goal, pick, closest = trial.experiment.study.goal, recommendation.condition, recommendation.closest
+    others = list(conditions.values())[1:]
     record: Record = {
         "verdict": recommendation.verdict,
         "condition": pick and pick.name,
         "closest": closest and closest.name,
         "safer": recommendation.safer and recommendation.safer.name,
         "confirmations": [condition.name for condition in recommendation.confirmations],
+        "only_guesses": only_guesses(trial),
+        "failed": [each["condition"] for each in others if each["error"]],
+        "without_cost": [each["condition"] for each in others if each["cost"] is None and not each["error"]],
         "goal": {
             "metric": goal.metric,
             "cost": goal.cost,

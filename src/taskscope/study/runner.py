@@ -58,7 +58,7 @@ def run(
         raise InputError(f"workers is {workers}, but it should be 1 or more.")
     # A cluster's workers choose for themselves: they may have a GPU that this machine lacks.
     place = str(choose_device(device) if scheduler is None else device or "auto")
-    outputs.check_folder(folder, _inputs(spec), force=force)
+    outputs.check_folder(folder, stages.root, _inputs(spec), force=force)
     experiment = prepare(spec, stages.root / "index")
     workplace = Workplace(stages, place, threads=1 if experiment.is_small and not place.startswith("cuda") else None)
     with _pool(workplace, workers, scheduler) as start_pool:
@@ -121,12 +121,14 @@ def _inputs(study: Study) -> list[Path]:
 
 
 def _failures(trials: list[Trial]) -> list[Record]:
-    return [
-        {"condition": condition.name, "model": trial.model.name, "error": error}
+    """Each once, however many training sizes met it."""
+    found = dict.fromkeys(
+        (condition.name, trial.model.name, error)
         for trial in trials
         for condition in dict.fromkeys((*trial.experiment.conditions, *trial.experiment.study.test_conditions))
         if (error := trial.failure(condition))
-    ]
+    )
+    return [{"condition": condition, "model": model, "error": error} for condition, model, error in found]
 
 
 def _describe_data(experiment: Experiment) -> Record:

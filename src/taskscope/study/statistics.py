@@ -46,12 +46,18 @@ class Scorer:
 
     def estimate(self, answers: NDArray[np.int64]) -> Estimate:
         """The mean accuracy over seeds. Images and seeds are both resampled."""
-        return _estimate(self.accuracy(answers), self._resample(answers, stream=1))
+        return self._interval(self.accuracy(answers), self._resample(answers, stream=1), lowest=0)
 
     def drop(self, answers: NDArray[np.int64], clean: NDArray[np.int64]) -> Estimate:
         """How much lower the accuracy is than that of `clean`, with the same images drawn for both."""
-        draws = self._resample(clean, stream=2) - self._resample(answers, stream=2 if answers is clean else 1)
-        return _estimate(round(self.accuracy(clean) - self.accuracy(answers), 12), draws)
+        if answers is clean:
+            return Estimate(0.0, 0.0, 0.0, 0.0)
+        draws = self._resample(clean, stream=2) - self._resample(answers, stream=1)
+        return self._interval(round(self.accuracy(clean) - self.accuracy(answers), 12), draws, lowest=-1)
+
+    def beats_guessing(self, answers: NDArray[np.int64]) -> bool:
+        """Whether the interval lies above the best score of giving every image the same class."""
+        return bool(self.estimate(answers).low > np.bincount(self.labels, self._weights).max())
 
     def by_class(self, answers: NDArray[np.int64], classes: int) -> NDArray[np.float64]:
         """Each class's accuracy; NaN for a class with no image here."""
@@ -64,8 +70,11 @@ class Scorer:
         seeds = np.random.default_rng(stream).integers(len(answers), size=by_seed.shape)
         return np.take_along_axis(by_seed, seeds, 1).mean(1, dtype=np.float64)  # type: ignore[no-any-return]
 
-
-def _estimate(value: float, draws: NDArray[np.float64]) -> Estimate:
-    # Rounded, as float32 sums differ in their last digits from one machine or thread count to the next.
-    low, high, error = np.round([*np.quantile(draws, [0.025, 0.975]), draws.std()], 5).tolist()
-    return Estimate(value, min(low, value), max(high, value), error)
+    def _interval(self, value: float, draws: NDArray[np.float64], lowest: float) -> Estimate:
+        # A bootstrap knows only the mistakes that it saw. One this frequent is missed by one sample in twenty.
+        unseen = 1 - 0.05 ** (1 / len(self.labels))
+        ends = np.quantile(draws, [0.025, 0.975])
+        ends = np.clip([min(ends[0], value - unseen), max(ends[1], value + unseen)], lowest, 1)
+        # Rounded, as float32 sums differ in their last digits from one machine or thread count to the next.
+        low, high, error = np.round([*ends, draws.std()], 5).tolist()
+        return Estimate(value, low, high, error)

@@ -80,6 +80,10 @@ class Trial:
     def failure(self, condition: Condition) -> str | None:
         return self.scheduler.failure(self._requested.get(condition.name, []))
 
+    def is_imaged(self, condition: Condition) -> bool:
+        """Whether its validation pictures were made, whatever became of its training."""
+        return not self.scheduler.failure(self._surveys[condition.name][:1])
+
     def is_trained(self, condition: Condition, tested_under: Condition | None = None) -> bool:
         stages = self._trainings.get((condition.name, (tested_under or condition).name))
         return stages is not None and self.scheduler.failure(stages) is None
@@ -107,7 +111,7 @@ class Trial:
 
     def quality(self, condition: Condition) -> dict[str, float]:
         """Mean PSNR and SSIM, and the seconds that imaging one sample took."""
-        if self.scheduler.failure(self._requested[condition.name][:1]):
+        if not self.is_imaged(condition):
             return dict.fromkeys(["psnr_db", "ssim", "cost_seconds"], np.nan)
         quality = self.load(self._surveys[condition.name][0])
         # A picture that came through unchanged has an infinite PSNR, which would hide the others'.
@@ -134,7 +138,7 @@ class Trial:
         rows = [row for row, condition in enumerate(self.probed) if not self.failure(condition)]
         families = [self.probed[row].family for row in rows]
         count = self.experiment.study.prediction.train_conditions
-        if self.trains_all or count is None or not rows:
+        if self.trains_all or count is None or self.failure(CLEAN):
             return []
         trained = [index for index, row in enumerate(rows) if self.is_trained(self.probed[row])]
         return [
