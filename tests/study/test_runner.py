@@ -204,7 +204,7 @@ def test_other_files_are_not_overwritten(spec, bars_folder, tmp_path):
     folder = bars_folder()
     with pytest.raises(InputError, match="would mix with the input"):
         study.run(spec(data={"source": folder}), folder / "out", force=True)
-    with pytest.raises(InputError, match="store .* would mix with the input"):
+    with pytest.raises(InputError, match=r"store .* would mix with the input"):
         study.run(spec(data={"source": folder}), tmp_path / "out", store=folder / "store")
 
 

@@ -70,6 +70,8 @@ def test_another_package_adds_a_step(spec, tmp_path, monkeypatch):
         ({"classifier": {"seed": 3}}, "Did you mean 'seeds'"),
         ({"classifier": {"model": "smallcnn"}}, "Did you mean 'small-cnn'"),
         ({"classifier": {"model": "resnet18.nothing"}}, "no weights named"),
+        ({"classifier": {"model": "mine.pt"}}, "only model files that are opened are ONNX"),
+        ({"classifier": {"model": "mine.onnx"}}, "no file or folder .*mine.onnx"),
         ({"classifier": {"mode": "frozen"}}, "no pretrained weights"),
         ({"conditions": steps({"kind": "fmp"})}, "Did you mean 'fpm'"),
         ({"conditions": steps({"na": 0.1})}, "should be a table with a kind"),

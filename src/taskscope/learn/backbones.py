@@ -12,10 +12,12 @@ from torch import nn
 
 from taskscope.core.errors import InputError
 from taskscope.core.step import ImageShape
+from taskscope.io.guards import existing_file
 from taskscope.learn.networks import NETWORKS
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _TORCHVISION = {"squeezenet": "squeezenet1_1", "googlenet": "googlenet"}
+_SAVED_MODELS = ".pt", ".pth", ".ckpt", ".pkl", ".h5", ".keras", ".safetensors"
 # Networks made for ImageNet halve the picture five times.
 _LEAST_IMAGENET_SIDE = 64
 
@@ -33,6 +35,11 @@ class Backbone:
 def check_name(name: str) -> None:
     if name in NETWORKS or name in _TORCHVISION:
         return
+    if name.endswith(_SAVED_MODELS):
+        raise InputError(
+            f"model is {name!r}, but the only model files that are opened are ONNX. Export it as one; or give the "
+            "network's timm name as model, and a safetensors file as weights."
+        )
     import timm
 
     if not timm.is_model(name):
@@ -79,7 +86,7 @@ def load_backbone(
 
 def _read_weights(path: Path) -> dict[str, torch.Tensor]:
     try:
-        return load_file(path)
+        return load_file(existing_file(path))
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"Can't read {path} as safetensors ({error}). Pickled files (.pt, .pth) can run code and are never "

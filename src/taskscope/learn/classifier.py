@@ -14,6 +14,7 @@ from torch.nn import functional
 from taskscope.core.arrays import as_float
 from taskscope.core.errors import InputError
 from taskscope.core.step import ImageShape
+from taskscope.io.guards import existing_file
 from taskscope.learn.augmentation import augment
 from taskscope.learn.backbones import IMAGENET_DEVIATION, IMAGENET_MEAN, Backbone, load_backbone
 from taskscope.learn.networks import NETWORKS
@@ -137,7 +138,7 @@ def _backbone(recipe: Recipe, shape: ImageShape) -> Backbone:
         channels = first.in_channels if first is not None and first.in_channels in (1, 3) else shape.channels
         backbone = Backbone(deepcopy(recipe.model).cpu(), offered._replace(channels=channels))
     elif recipe.is_foreign:
-        model = OnnxModel(Path(recipe.model))
+        model = OnnxModel(existing_file(recipe.model))
         backbone = Backbone(model, model.input_shape(offered))
     else:
         pretrained, head = recipe.use != "scratch", recipe.use == "as-is"

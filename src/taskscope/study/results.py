@@ -107,8 +107,9 @@ def _pictures(trial: Trial, condition: Condition) -> Record:
 
 
 def _status(trial: Trial, condition: Condition, tested: Condition) -> Record:
-    error = trial.failure(tested)
-    status = "trained" if trial.is_trained(condition, tested) else "failed" if error else "predicted"
+    is_trained = trial.is_trained(condition, tested)
+    error = None if is_trained and tested is not condition else trial.failure(tested)
+    status = "trained" if is_trained else "failed" if error else "predicted"
     return {"status": status, "error": error}
 
 
