@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from taskscope import resample
 from taskscope.io.images import read_image, write_image
+from taskscope.resample.files import process
 
 
 @pytest.fixture
@@ -60,6 +62,33 @@ def test_nothing_is_overwritten_unasked(cli, tree):
     assert "--force" in cli(*rotate, source / "turned", "--degrees", 10).stderr
     np.testing.assert_array_equal(read_image(source / "turned/a.png"), np.rot90(pictures["a.png"], 1, (1, 2)))
     np.testing.assert_array_equal(read_image(source / "a.png"), pictures["a.png"])
+
+
+def test_ctrl_c_keeps_finished_files_and_the_same_command_does_the_rest(tree, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    (source, pictures), out, seen = tree, tmp_path / "out", []
+
+    def run(interrupt_after=None):
+        def flip(pixels, name):
+            if len(seen) == interrupt_after:
+                raise KeyboardInterrupt
+            seen.append(name.as_posix())
+            return torch.from_numpy(pixels.numpy()[:, ::-1].copy())
+
+        return process(source, out, flip, {}, device=torch.device("cpu"))
+
+    with pytest.raises(KeyboardInterrupt):
+        run(interrupt_after=0)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+    for count in 1, 2:
+        with pytest.raises(KeyboardInterrupt):
+            run(interrupt_after=count)
+        assert {name for name in pictures if (out / name).exists()} == set(seen)
+    (out / seen[0]).unlink()
+    assert "Kept 1 file " in run()["notes"][-1]
+    assert sorted(seen) == sorted([*pictures, seen[0]])
+    for name, pixels in pictures.items():
+        np.testing.assert_array_equal(read_image(out / name), pixels[:, ::-1])
 
 
 def test_a_format_that_cannot_be_written_gains_a_suffix(cli, tmp_path):

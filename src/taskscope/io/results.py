@@ -30,12 +30,16 @@ def results_folder(
     inputs: Iterable[AnyPath | None] = (),
     force: bool = False,
     names: Iterable[str] = (),
+    finished: set[str] | None = None,
 ) -> Iterator[Path]:
     """Yield an empty folder to write in. Its files move to `out` on success, beside any others that are there.
 
     `request` holds the command and its settings, and `inputs` the files and folders that it reads: together they
     tell a repeat from a different result. `names` lists the files or folders to come, or patterns, so that a
     clash is refused before the work instead of after it.
+
+    Where each file is a result by itself, pass an empty set as `finished`. Ctrl-C then keeps the files that are
+    whole, and the set gains the names of those that this same request has already made, which need no writing.
     """
     folder = Path(out).expanduser()
     if folder.is_file():
@@ -46,6 +50,8 @@ def results_folder(
     expected = {path for name in (*_ALWAYS_WRITTEN, *names) for path in (folder / name, *folder.glob(name))}
     expected |= {inner for path in expected if path.is_dir() for inner in path.rglob("*")}
     destination.check(filter(Path.is_file, sorted(expected)))
+    if finished is not None:
+        finished |= destination.resume()
     with destination.staging() as staging:
         yield staging
 
@@ -124,6 +130,7 @@ class _Destination:
     ) -> None:
         self.inputs = [resolve_source(path) for path in inputs if path is not None]
         self._folder, self._force = folder, force
+        self._finished: set[str] | None = None
         files = {path: _files_in(path, out) for path in self.inputs}
         self._protected = {_identity(file) for found in files.values() for file in found.values()}
         contents = [{name: file_digest(file) for name, file in found.items()} for found in files.values()]
@@ -144,6 +151,13 @@ class _Destination:
                 "Choose another place with -o, or add --force to replace it."
             )
 
+    def resume(self) -> set[str]:
+        """Keep what is whole at Ctrl-C from now on, and name the files that this request has made before."""
+        record = self._read_record()
+        ours = (name for name, (request, _) in record.items() if request == self._request)
+        self._finished = {name for name in ours if self._maker(self._folder / name, record)}
+        return self._finished
+
     @contextmanager
     def staging(self) -> Iterator[Path]:
         # The folder itself is made last, so that a failure leaves none behind.
@@ -152,11 +166,16 @@ class _Destination:
             raise InputError(f"{nearest} is not a folder that can be written to. Choose another place with -o.")
         with scratch_path(nearest) as staging:
             staging.mkdir()
-            yield staging
+            try:
+                yield staging
+            except KeyboardInterrupt:
+                if self._finished is not None and _whole_files(staging):
+                    self._move_in(staging)
+                raise
             self._move_in(staging)
 
     def _move_in(self, staging: Path) -> None:
-        names = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+        names = _whole_files(staging)
         try:
             self.check(self._folder / name for name in names)
         except InputError as clash:
@@ -164,7 +183,7 @@ class _Destination:
             raise InputError(f"{clash} The new result is kept in {kept}.") from None
         record = self._read_record()
         replaced = {record[name][0] for name in names if name in record}
-        for name in record.keys() - set(names):
+        for name in record.keys() - {*names, *(self._finished or ())}:
             # What is left of a replaced result would pass for a part of the new one.
             file = self._folder / name
             if record[name][0] in replaced and self._maker(file, record) and _identity(file) not in self._protected:
@@ -196,6 +215,11 @@ class _Destination:
                     if (inside / name).resolve().is_relative_to(inside) and not Path(name).is_absolute()
                 }
         return {}
+
+
+def _whole_files(folder: Path) -> list[str]:
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".partial-"))
+    return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 def _files_in(path: Path, out: Path) -> dict[str, Path]:

@@ -59,17 +59,27 @@ def process(
     inside = source.resolve() in out.resolve().parents
     names = [path.relative_to(source) for path in paths if not (inside and out.resolve() in path.resolve().parents)]
 
+    finished: set[str] = set()
+
     def convert(name: Path) -> Path:
+        if name.as_posix() in finished:
+            advance(1)
+            return name
         decoded = decode_file(source / name)
         if (result := _result_name(name, decoded)) != name and (source / result).exists():
             raise InputError(f"{source / name} would be written as {result.name}, which is taken. Rename one of them.")
-        write(decoded, source / name, name, folder / result)
+        if result.as_posix() not in finished:
+            write(decoded, source / name, name, folder / result)
         advance(1)
         return result
 
-    destination = results_folder(out, request=request, inputs=inputs, force=force, names=map(str, names))
+    destination = results_folder(
+        out, request=request, inputs=inputs, force=force, names=map(str, names), finished=finished
+    )
     with destination as folder, progress("Resampling", len(names)) as advance:
         renamed = [result for name, result in zip(names, map_in_threads(convert, names), strict=True) if result != name]
+    if finished:
+        notes.append(f"Kept {counted(len(finished), 'file')} that the same command had already finished.")
     if renamed:
         notes.append(f"Added a suffix to {counted(len(renamed), 'file')}, to keep the pixels: {listed(renamed)}.")
     return {"version": __version__, **request, "images": len(names), "notes": notes}
