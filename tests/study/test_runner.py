@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pandas as pd
 import pytest
+import timm
 import torch
 from PIL import Image
 from safetensors.numpy import save_file
@@ -67,6 +68,26 @@ def test_changing_one_image_remakes_what_depends_on_it(spec, bars_folder, tmp_pa
     Image.new("L", (16, 16), 9).save(folder / "test" / "down" / "1.png")
     study.run(study_spec, out)
     assert sorted(path.parent.name for path in stages(out) - before) == ["answers"] * 2 + ["pictures"] * 2
+
+
+def test_one_deeper_picture_leaves_no_stale_chunks(spec, bars_folder, tmp_path):
+    folder = bars_folder("bars/train").parent
+    bars_folder("bars/test", change=lambda picture, _: picture + 1)
+    study_spec = spec(data={"source": folder}, conditions=noise(0.001), classifier={"epochs": 1})
+    study.run(study_spec, tmp_path / "out")
+    Image.fromarray(np.full((16, 16), 40_000, np.uint16)).save(folder / "test" / "down" / "1.png")
+    # This noise vanishes in 8 bits.
+    assert study.run(study_spec, tmp_path / "out").table["psnr_db"][1] == pytest.approx(60, abs=0.5)
+
+
+def test_a_frozen_backbone_reads_each_split_once(spec, tmp_path):
+    torch.manual_seed(0)
+    network = timm.create_model("test_resnet", num_classes=3)
+    save_file({key: value.numpy() for key, value in network.state_dict().items()}, tmp_path / "own.safetensors")
+    classifier = {"model": "test_resnet", "weights": tmp_path / "own.safetensors", "mode": "frozen", "input_size": 32}
+    table = study.run(spec(classifier=classifier | {"seeds": 2}), tmp_path / "out").table
+    assert table["accuracy"][:2].min() > 0.8 > table["accuracy"][4:].max()
+    assert len(stages(tmp_path / "out", "features")) == 3 * 3
 
 
 def test_a_failed_condition_does_not_lose_the_others(spec, tmp_path):

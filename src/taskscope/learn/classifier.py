@@ -35,6 +35,8 @@ class Classifier(nn.Module):
 
     mean: torch.Tensor
     deviation: torch.Tensor
+    width: int
+    """How many features the backbone gives."""
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__()
@@ -55,6 +57,12 @@ class Classifier(nn.Module):
     def forward(self, pictures: torch.Tensor) -> torch.Tensor:
         return self.head(self.features(pictures))  # type: ignore[no-any-return]
 
+    def head_alone(self) -> "Classifier":
+        """A classifier that shares this one's head, and takes its features as (N, F, 1, 1) pictures."""
+        alone = Classifier(Backbone(nn.Identity(), ImageShape(self.width, 1, 1)))
+        alone.head = self.head
+        return alone.eval()
+
     def read(self, pictures: Examples, through: Callable[[torch.Tensor], torch.Tensor] | None = None) -> torch.Tensor:
         """Class scores of all `pictures`, or what `through` gives for them, a few at a time."""
         device = self.mean.device
@@ -69,7 +77,7 @@ def build_classifier(recipe: Recipe, shape: ImageShape, classes: Sequence[str], 
     with _seeded(seed):
         classifier = Classifier(_backbone(recipe, shape)).eval()
         try:
-            width = classifier.read(torch.zeros(2, *shape), classifier.features).shape[1]
+            width = classifier.width = classifier.read(torch.zeros(2, *shape), classifier.features).shape[1]
         except Exception as error:  # A user's model may raise anything.
             raise InputError(
                 f"{recipe.name} can't read pictures of {' x '.join(map(str, classifier.shape))} (channels x height x "

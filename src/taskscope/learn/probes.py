@@ -53,7 +53,7 @@ def left_out_scores(features: torch.Tensor, labels: torch.Tensor, penalties: Seq
     kept = strengths.clamp(min=0) / (strengths.clamp(min=0) + features.new_tensor(penalties)[:, None])
     fitted = wanted.mean(0) + components @ (kept[..., None] * (components.T @ (wanted - wanted.mean(0))))
     leverage = kept @ components.square().T + 1 / count
-    return wanted - (wanted - fitted) / (1 - leverage[..., None])
+    return torch.sub(wanted, (wanted - fitted) / (1 - leverage[..., None]))
 
 
 def _ridge_accuracy(features: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -159,13 +159,11 @@ def _quality(trained: list[Record], by_psnr: Axes, by_ssim: Axes) -> None:
 
 def _points(axes: Axes, places: Sequence[float], members: list[Record], colour: str, label: str) -> None:
     """Trained conditions are filled and have their 95 % interval; predicted ones are hollow."""
-    for place, each in zip(places, members, strict=True):
-        if each["accuracy"] is not None:
-            axes.plot(
-                [place, place], [100 * each["accuracy_low"], 100 * each["accuracy_high"]], color=colour, linewidth=1
-            )
-        face = "white" if each["accuracy"] is None else colour
-        axes.plot(place, 100 * _level(each), "o", color=colour, markerfacecolor=face, markersize=5)
+    trained = [(place, each) for place, each in zip(places, members, strict=True) if each["accuracy"] is not None]
+    lows, highs = ([100 * each[end] for _, each in trained] for end in ("accuracy_low", "accuracy_high"))
+    axes.vlines([place for place, _ in trained], lows, highs, color=colour, linewidth=1)
+    faces = ["white" if each["accuracy"] is None else colour for each in members]
+    axes.scatter(places, [100 * _level(each) for each in members], s=25, facecolors=faces, edgecolors=colour, zorder=3)
     if label:
         shortened = label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "\N{HORIZONTAL ELLIPSIS}"
         axes.plot([], [], "o", color=colour, markersize=5, label=shortened)

@@ -87,10 +87,11 @@ def prepare(study: Study, index_folder: Path | None) -> Experiment:
     notes = [*labelled.notes, *splits[0].notes]
     if resized := int((labelled.shapes[:, 1:] != shape[1:]).any(1).sum()):
         notes.append(f"{resized:,} pictures were resized to {shape.height} x {shape.width} px.")
-    imaging = Imaging(labelled, shape, data.seed)
+    imaging = Imaging(labelled, shape, data.seed, index_folder)
     for condition in (*study.conditions, *study.test_conditions):
         condition.shapes(shape)
-        imaging.source(condition.steps)
+        if (source := imaging.source(condition.steps)[0]) is not labelled:
+            notes += [f"{condition.name}: {note}" for note in source.notes]
     identities = {model.name: recipe_identity(model.recipe, shape, tuple(labelled.classes)) for model in study.models}
     experiment = Experiment(study, imaging, folds, identities, notes)
     if study.goal.cost == "cost_photons" and not any(

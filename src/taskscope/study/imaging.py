@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import torch
@@ -57,6 +57,7 @@ class Imaging:
     labelled: LabelledSet
     shape: ImageShape
     seed: int
+    index_folder: Path | None
     _identities: dict[tuple[Step, ImageShape], object] = field(default_factory=dict)
     _folders: dict[FolderStep, tuple[LabelledSet, Samples]] = field(default_factory=dict)
 
@@ -71,7 +72,7 @@ class Imaging:
         source, counterparts = self.source(steps)
         reads = [_Read(source, counterparts[chunk]) for chunk in chunks]
         stages = [
-            stage("pictures", (read.digests, self.shape), partial(self._clean, read), local=True) for read in reads
+            stage("pictures", (read.identity, self.shape), partial(self._clean, read), local=True) for read in reads
         ]
         shape, copies, is_first = self.shape, 1, True
         for position, step in enumerate(steps):
@@ -85,7 +86,7 @@ class Imaging:
                 # Noise is keyed by a sample's content, so adding or renaming files changes no other picture.
                 keys = [(digest + copy) % 2**64 for digest in read.digests.tolist() for copy in range(copies)]
                 work = _Apply(step, Noise(self.seed, keys, stream), [fit.name for fit in fits], source.is_8_bit)
-                name = identity, self.seed, stream, read.digests
+                name = identity, self.seed, stream, read.identity
                 if at_full_size:
                     stages[index] = stage("pictures", name, partial(work.on_originals, read), fits, local=True)
                 else:
@@ -102,7 +103,7 @@ class Imaging:
         if not (steps and isinstance(folder := steps[0], FolderStep)):
             return self.labelled, np.arange(len(self.labelled.labels))
         if folder not in self._folders:
-            imaged = open_labelled(folder.path)
+            imaged = open_labelled(folder.path, index_folder=self.index_folder)
             self._folders[folder] = imaged, _match(self.labelled, imaged, folder)
         return self._folders[folder]
 
@@ -145,6 +146,11 @@ class _Read:
     @property
     def digests(self) -> NDArray[np.uint64]:
         return self.source.digests[self.samples]
+
+    @property
+    def identity(self) -> object:
+        """One picture anywhere in the set can change the channels and the bit depth of all."""
+        return self.digests, self.source.channels, self.source.is_8_bit
 
     def batches(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """The rows of pictures of one size, with those pictures. Large ones are read a few at a time."""

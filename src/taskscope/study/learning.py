@@ -49,13 +49,14 @@ class _Weights:
     classes: tuple[str, ...]
     seed: int
     name: str | None = None
+    takes_features: bool = False
 
     def load(self, store: Store, device: torch.device) -> Classifier:
         classifier = build_classifier(self.recipe, self.shape, self.classes, self.seed)
         if self.name is not None:
             state = {key: torch.from_numpy(value) for key, value in store.load(self.name).items()}
             self.trained_part(classifier).load_state_dict(state)
-        return classifier.to(device)
+        return (classifier.head_alone() if self.takes_features else classifier).to(device)
 
     def trained_part(self, classifier: Classifier) -> nn.Module:
         return classifier.head if self.recipe.use == "frozen" else classifier
@@ -67,10 +68,12 @@ class TrainedModel:
     def __init__(
         self, recipe: Recipe, identity: object, classes: tuple[str, ...], pictures: Pictures, seed: int
     ) -> None:
-        self._weights = _Weights(recipe, pictures.stored.shape, classes, seed)
+        self._untrained = _Weights(recipe, pictures.stored.shape, classes, seed)
+        self._weights = replace(self._untrained, takes_features=recipe.use == "frozen")
         self._identity = identity, pictures.stored.shape
         self._needs: tuple[Stage, ...] = ()
         if recipe.use != "as-is":
+            pictures = self._input(pictures)
             name = identity, pictures.labels, seed
             checkpoint = f"checkpoint/{fingerprint(name, pictures.stored.chunks)}"
             work = partial(_train, self._weights, pictures.stored, pictures.labels, checkpoint)
@@ -79,21 +82,42 @@ class TrainedModel:
 
     def answers(self, *parts: Pictures) -> Stage:
         """The class that it gives each picture, under the key "0" for the first part, and so on."""
+        parts = tuple(map(self._input, parts))
         return self._stage("answers", partial(_answer, self._weights, [part.stored for part in parts]), parts)
 
     def probes(self, *parts: Pictures) -> Stage:
+        parts = tuple(map(self._input, parts))
         labels = np.concatenate([part.labels for part in parts])
         return self._stage("probes", partial(_probe, self._weights, [part.stored for part in parts], labels), parts)
 
     def activations(self, pictures: Pictures, rows: Samples) -> Stage:
-        work = partial(_activate, self._weights, pictures.stored, rows, pictures.labels[rows])
+        whole = replace(self._weights, takes_features=False)
+        work = partial(_activate, whole, pictures.stored, rows, pictures.labels[rows])
         return self._stage("activations", work, (pictures,), rows)
+
+    def _input(self, pictures: Pictures) -> Pictures:
+        """The pictures, or a frozen backbone's features of them, which all seeds and the probes share."""
+        if not self._weights.takes_features:
+            return pictures
+        stored = pictures.stored
+        work = partial(_features, self._untrained, stored)
+        features = stage("features", (self._identity, stored.count), work, pictures.stages)
+        return Pictures((features,), replace(stored, chunks=(features.name,), per_chunk=stored.count), pictures.labels)
 
     def _stage(self, kind: str, work: partial[Arrays], parts: tuple[Pictures, ...], *details: object) -> Stage:
         needs = [*self._needs, *(chunk for part in parts for chunk in part.stages)]
         # A user's module may not be importable in a worker.
         local = isinstance(self._weights.recipe.model, nn.Module)
         return stage(kind, (self._identity, [part.labels for part in parts], details), work, needs, local=local)
+
+
+def _features(weights: _Weights, pictures: StoredPictures, store: Store, device: torch.device) -> Arrays:
+    classifier = weights.load(store, device)
+    return {
+        "pictures": classifier.read(pictures.open(store, device), classifier.features)[..., None, None].numpy(
+            force=True
+        )
+    }
 
 
 def _train(

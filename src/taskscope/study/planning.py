@@ -98,19 +98,25 @@ def _time_imaging(condition: Condition, pictures: torch.Tensor) -> float:
 def _time_training(
     experiment: Experiment, device: torch.device, model: Model, shape: ImageShape, count: int
 ) -> tuple[float, int]:
-    """The seconds and the stored bytes of one training on `count` pictures."""
-    if model.recipe.use == "as-is":
-        return 0.0, 0
+    """The seconds and the stored bytes of one training on `count` pictures, and of testing it."""
     classifier = build_classifier(model.recipe, shape, experiment.classes).to(device)
     training = model.recipe.training(count, 0)
     pictures = torch.linspace(0, 1, training.batch_size * prod(shape), device=device).view(-1, *shape)
+    classifier.read(pictures)
+    seconds_each = _seconds(partial(classifier.read, pictures), device) / len(pictures)
+    parts = experiment.folds[0]
+    read = count + parts.validation.count + parts.test.count * (1 + len(experiment.study.test_conditions))
+    if model.recipe.use == "as-is":
+        return seconds_each * read, 0
     job = training_job(classifier, model.recipe, pictures, torch.zeros(len(pictures), dtype=torch.int64), 0, None)
     brief = replace(job, training=job.training.model_copy(update={"steps": _STEPS_TIMED}), capture=False)
     train(brief)
     seconds = _seconds(partial(train, brief), device) * training.steps / _STEPS_TIMED
-    read = sum(part.count for part in experiment.folds[0])
-    seconds += _seconds(partial(classifier.read, pictures), device) * read / len(pictures)
-    return seconds, sum(value.nbytes for value in job.model.state_dict().values())
+    stored = sum(value.nbytes for value in job.model.state_dict().values())
+    if model.recipe.use == "frozen":  # Its seeds share their stored features.
+        read //= model.seeds
+        stored += read * classifier.width * pictures.element_size()
+    return seconds + seconds_each * read, stored
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
