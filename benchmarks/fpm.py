@@ -114,12 +114,12 @@ def cpu() -> Iterator[Row]:
         yield Row(f"FPM pass with pupil recovery, each {side} px tile", ours, faster, peers[faster], 8, check)
 
 
-def beside_pytorch(work: str, run: Callable[[], torch.Tensor], target: float | None) -> Row:
+def beside_pytorch(work: str, run: Callable[[], torch.Tensor], target: float | None, tolerance: float = 1e-5) -> Row:
     found, ours = run(), seconds(run, repeats=3, warm_up=False)
     with use_backend("torch"):
         expected, theirs = run(), seconds(run, repeats=1, warm_up=False)
     error = (torch.linalg.vector_norm(found - expected) / torch.linalg.vector_norm(expected)).item()
-    if not error < 1e-5:
+    if not error < tolerance:
         raise AssertionError(f"{work}: the kernel differs from PyTorch by {error:.1e}.")
     return Row(work, ours, "PyTorch, batched", theirs, target, f"they differ by {error:.0e}")
 
@@ -133,5 +133,8 @@ def gpu() -> Iterator[Row]:
     yield beside_pytorch(
         "FPM simulation, 1,024 images, 64 px frames", lambda: fpm.simulate(objects, SCOPE).frames, None
     )
+    # This solve moves by 1.5e-5 when only the last bit of the frames changes, hence its own tolerance.
     field = fpm.simulate(sample(256).cuda().repeat(8, 8), SCOPE)
-    yield beside_pytorch("FPM, a 2048 px field in tiles, 10 passes with pupil recovery", tile_solver(field, 128, 10), 4)
+    yield beside_pytorch(
+        "FPM, a 2048 px field in tiles, 10 passes with pupil recovery", tile_solver(field, 128, 10), 4, 1e-4
+    )
