@@ -42,7 +42,7 @@ def test_a_chain_numbers_its_repeated_settings_and_adds_its_costs(spec):
 
 
 def test_paths_count_from_the_file_in_any_letter_case(tmp_path):
-    text = '[Data]\nSource = "cells"\n[[Conditions]]\nSteps = [{ Kind = "Folder", Path = "blurred" }]\n'
+    text = '[Data]\nSource = "cells"\n[[Conditions]]\nSteps = { Kind = "Folder", Path = "blurred" }\n'
     (tmp_path / "study.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     loaded = load_study(tmp_path / "study.toml")
     assert loaded.data.source == str(tmp_path / "cells")

@@ -113,7 +113,7 @@ def caveats(trial: Record) -> Iterator[str]:
     if found["failed"]:
         yield f"Not compared, having failed: {listed(found['failed'])}."
     if found["without_cost"]:
-        yield f"Not compared, having no {found['goal']['cost']}: {listed(found['without_cost'])}."
+        yield f"Not compared, having no {setting_name(found['goal']['cost'])}: {listed(found['without_cost'])}."
 
 
 def equation(regression: Record) -> str:

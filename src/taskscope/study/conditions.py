@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from taskscope.core.errors import InputError
 from taskscope.core.settings import Settings
@@ -18,6 +18,8 @@ from taskscope.study.steps import FolderStep, FunctionStep, step_class
 MOST_CONDITIONS = 2000
 # A step's setting of one of these names would hide the table's own column.
 _TAKEN_COLUMNS = {"condition", "model", "seed", "fold", "train_size", "steps", "status", "error", "accuracy", "ssim"}
+
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ CLEAN = Condition("clean")
 class ConditionTable(Settings):
     """One `[[conditions]]` table. From Python, a step may also be a `Step` or a function."""
 
-    steps: tuple[Any, ...] = Field(min_length=1)
+    steps: Annotated[tuple[Any, ...], OneOrMore] = Field(min_length=1)
     name: str | None = None
 
 

@@ -157,6 +157,8 @@ def local_workers(count: int) -> Iterator[Callable[[], Executor]]:
 
     threads = str(max(1, torch.get_num_threads() // count))
     limits = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads)
+    # Loky takes growth of 300 MB for a leak, and restarts the worker. Loading a network is enough for that.
+    limits["LOKY_MAX_MEMORY_LEAK_SIZE"] = str(1 << 40)
     pool = ProcessPoolExecutor(count, initializer=_follow_parent, initargs=(os.getpid(),), env=limits)
     try:
         yield lambda: pool

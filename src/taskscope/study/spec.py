@@ -13,19 +13,18 @@ from taskscope.core.settings import Settings
 from taskscope.io.text import read_toml
 from taskscope.learn.backbones import check_name
 from taskscope.learn.recipe import Recipe
-from taskscope.study.conditions import Condition, ConditionTable, expand, label, sweep, with_paths
+from taskscope.study.conditions import Condition, ConditionTable, OneOrMore, expand, label, sweep, with_paths
 
 StudySource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 COSTS = ("cost_measurements", "cost_values", "cost_photons", "cost_seconds")
 
-_OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 _Side = Annotated[int, Field(ge=4, le=4096)]
 
 
 class Data(Settings):
     source: Annotated[str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)]
-    train_size: Annotated[tuple[PositiveInt, ...], _OneOrMore] = ()
+    train_size: Annotated[tuple[PositiveInt, ...], OneOrMore] = ()
     validation_size: PositiveInt | None = None
     test_size: PositiveInt | None = None
     image_size: Annotated[
@@ -65,9 +64,9 @@ class _Repeats(Settings):
 
 class _StudyFile(Settings):
     data: Data
-    conditions: Annotated[tuple[ConditionTable, ...], _OneOrMore] = ()
-    test_conditions: Annotated[tuple[ConditionTable, ...], _OneOrMore] = ()
-    classifier: Annotated[tuple[dict[str, Any], ...], _OneOrMore] = Field(({},), min_length=1)
+    conditions: Annotated[tuple[ConditionTable, ...], OneOrMore] = ()
+    test_conditions: Annotated[tuple[ConditionTable, ...], OneOrMore] = ()
+    classifier: Annotated[tuple[dict[str, Any], ...], OneOrMore] = Field(({},), min_length=1)
     prediction: Prediction = Field(default_factory=Prediction)
     goal: Goal = Field(default_factory=Goal)
 
