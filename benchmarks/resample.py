@@ -60,6 +60,9 @@ def resize_rows() -> Iterator[Row]:
     small = photograph(2800, 2800)[0].reshape(100, 28, 100, 28).transpose(1, 2).reshape(2500, 4, 28, 28)
     yield resize_row("10,000 grey 28 px to 112", small, (112, 112), 2)
     yield resize_row("the same, already interleaved in fours", interleaved(small), (112, 112), 2)
+    # At 4x, Pillow's weights fit 16 bits. At most sizes they take a second sum.
+    yield resize_row("the same, to 75", interleaved(small), (75, 75), 2)
+    yield resize_row("one grey 28 px image to 56", small[:1, :1], (56, 56), 1)
     for height, width in (375, 500), (3000, 4000):
         images = photograph(height, width)[None]
         yield resize_row(f"{width} x {height} RGB to 224", images, SIZE, 1)

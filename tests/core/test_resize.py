@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -48,6 +52,7 @@ def test_bytes_equal_pillow_on_random_sizes(method):
         ((3000, 7), (2, 900)),
         ((2000, 3), (1990, 1)),
         ((5, 4000), (9, 3)),
+        ((1, 900_000), (1, 2)),
         ((1100, 900), (1000, 1203)),
     ],
 )
@@ -59,7 +64,7 @@ def test_colour_equals_pillow_in_either_layout(method, before, after):
 
 
 @pytest.mark.parametrize("method", PILLOW[1:])
-def test_sums_of_bytes_stay_in_the_range_that_the_error_bound_assumes(method):
+def test_weights_stay_in_the_range_that_their_16_bit_parts_assume(method):
     for length in range(1, 14):
         for count in (*range(1, 30), 500):
             assert np.abs(filter_taps(method, length, count, 0.0, length / count).weights).sum(1).max() < 2
@@ -91,6 +96,19 @@ def test_kernel_equals_pytorch(method, dtype):
         difference = (result.double() - expected.double()).abs()
         assert difference.max() <= (0 if exact else 1e-3 if dtype.is_floating_point else 1)
         assert difference.mean() < 1e-3
+
+
+def test_bytes_equal_pillow_without_avx2(tmp_path):
+    script = """
+import numpy as np
+from PIL import Image
+from taskscope.core.resize import resize
+from taskscope.kernels.simd_llvm import HAS_AVX2
+pixels = np.random.default_rng(0).integers(0, 256, (50, 70), np.uint8)
+assert not HAS_AVX2 and np.array_equal(resize(pixels, (100, 41)), Image.fromarray(pixels).resize((41, 100)))
+"""
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | generic, check=True)
 
 
 def test_threads_and_batches_change_nothing():

@@ -28,15 +28,15 @@ def transposed(source, target):
 def to_bytes(values, out):
     wide = simd.load_lanes(values, 0, 64)
     store(out, 0, simd.convert(wide, out))
-    return simd.largest(simd.largest_lanes(wide)), simd.any_less(wide, -50), simd.any_less(simd.floor(wide), -50.9)
+    return simd.largest(simd.largest_lanes(wide))
 
 
 def test_wide_vectors_reduce_and_saturate():
     values = np.random.default_rng(0).permutation(np.linspace(-50.5, 300, 64, dtype=np.float32))
     out = np.empty(64, np.uint8)
-    assert to_bytes(values, out) == (300, True, True)
+    assert to_bytes(values, out) == 300
     np.testing.assert_array_equal(out, values.clip(0, 255).astype(np.uint8))
-    assert to_bytes(values + 1, out) == (301, False, False)
+    assert to_bytes(values + 1, out) == 301
 
 
 def test_float_arithmetic_equals_numpy():

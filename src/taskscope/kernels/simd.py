@@ -6,6 +6,7 @@ scalar; integer vectors also & | ^ << >>. The functions here exist only inside c
 a C-contiguous array and an offset in elements, with no bounds check.
 """
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from taskscope.kernels.simd_llvm import VectorType as VectorType
 from taskscope.kernels.simd_llvm import (
     address_of,
     as_vector,
+    block_row,
     call_intrinsic,
     common_vector,
     compare,
@@ -40,15 +42,15 @@ Vector: TypeAlias = Any
 Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int64]
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _FLOAT_FLAGS = ("contract", "nsz")
 
 
 def aligned_empty(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
     """An array that starts on a cache line, so that no vector straddles two. Called from Python."""
     count = math.prod(shape) if isinstance(shape, tuple) else shape
-    memory = np.empty(count * np.dtype(dtype).itemsize + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _CACHE_LINE)
+    memory = np.empty(count * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % CACHE_LINE)
 
 
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
@@ -156,11 +158,6 @@ def absolute(typing: Any, vector: Any) -> Any:
 
 
 @primitive
-def floor(typing: Any, vector: Any) -> Any:
-    return lanewise(lambda builder, _, value: call_intrinsic(builder, "floor", value), vector)
-
-
-@primitive
 def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     """In each lane, `then` if `left < right` and else `otherwise`."""
 
@@ -203,20 +200,6 @@ def largest_lanes(typing: Any, vector: Any) -> Any:
 
 
 @primitive
-def any_less(typing: Any, vector: Any, limit: Any) -> Any:
-    """Whether some lane is under the scalar `limit`."""
-    register = VectorType(vector.element)
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        smallest = fold(builder, _extreme("<"), vector, values[0], LANES)
-        less = compare(builder, vector, "<", smallest, as_vector(context, builder, values[1], limit, register))
-        mask = builder.bitcast(less, ir.IntType(LANES))
-        return builder.icmp_unsigned("!=", mask, mask.type(0))
-
-    return types.boolean(vector, limit), generate
-
-
-@primitive
 def transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, at: Any, target_stride: Any) -> Any:
     """Copy a `LANES` x `LANES` block, transposed. Its rows are `stride` apart from `start`, and land from `at` on.
 
@@ -227,11 +210,7 @@ def transpose(typing: Any, source: Any, start: Any, stride: Any, target: Any, at
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def row(first: int, index: int, lanes: int) -> Any:
-            origin, step = (
-                context.cast(builder, values[first + k], signature.args[first + k], types.intp) for k in (1, 2)
-            )
-            offset = builder.add(origin, builder.mul(step, step.type(index)))
-            return address_of(context, builder, signature.args[first], values[first], types.intp, offset, lanes)
+            return block_row(context, builder, signature.args[first:], values[first:], index, lanes)
 
         def unpack(value: Any, part: int) -> Any:
             shifted = builder.lshr(value, ir.Constant(value.type, [part * source.dtype.bitwidth] * LANES))

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
-_FEATURES = config.CPU_FEATURES or llvmlite.binding.get_host_cpu_features().flatten()
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
 # Eight lanes fill one AVX2 register or two NEON ones; sixteen would spill a radix-4 butterfly out of either set.
 LANES = 16 if "+avx512f" in _FEATURES else 8
 
@@ -53,6 +54,13 @@ def address_of(
     data = context.make_array(array_type)(context, builder, array).data
     element = builder.gep(data, [context.cast(builder, offset, offset_type, types.intp)], inbounds=True)
     return builder.bitcast(element, context.get_value_type(VectorType(array_type.dtype, lanes)).as_pointer())
+
+
+def block_row(context: Any, builder: Any, kinds: Any, values: Any, index: int, lanes: int) -> Any:
+    """The address of row `index` in the block that `values` open with: an array, an offset and a stride."""
+    origin, step = (context.cast(builder, values[place], kinds[place], types.intp) for place in (1, 2))
+    offset = builder.add(origin, builder.mul(step, step.type(index)))
+    return address_of(context, builder, kinds[0], values[0], types.intp, offset, lanes)
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:

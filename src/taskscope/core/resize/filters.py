@@ -28,7 +28,7 @@ def _box(distance: Doubles) -> Doubles:
 
 
 def _triangle(distance: Doubles) -> Doubles:
-    return np.maximum(1 - np.abs(distance), 0)
+    return np.asarray(np.maximum(1 - np.abs(distance), 0))
 
 
 def _hamming(distance: Doubles) -> Doubles:
@@ -49,13 +49,13 @@ def _lanczos(distance: Doubles) -> Doubles:
 def quintic_b_spline(distance: Doubles) -> Doubles:
     """The B-spline of degree 5. It interpolates samples that have been through `spline_prefilter`."""
     outer, middle, inner = (np.maximum(knot - np.abs(distance), 0) for knot in (3, 2, 1))
-    return (outer**5 - 6 * middle**5 + 15 * inner**5) / math.factorial(5)
+    return np.asarray((outer**5 - 6 * middle**5 + 15 * inner**5) / math.factorial(5))
 
 
 @cache
 def spline_prefilter() -> Doubles:
     """The filter that undoes `quintic_b_spline` at whole pixels, from -SPLINE_REACH to SPLINE_REACH."""
-    spectrum = np.fft.rfft(quintic_b_spline(np.fft.fftfreq(128, 1 / 128)))
+    spectrum = np.fft.rfft(quintic_b_spline(np.roll(np.arange(-64.0, 64), 64)))
     weights = np.fft.irfft(1 / spectrum)[np.arange(-SPLINE_REACH, SPLINE_REACH + 1)]
     return np.asarray(weights / weights.sum())
 

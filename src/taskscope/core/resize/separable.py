@@ -20,7 +20,8 @@ def apply_taps(
 
     `like_pillow` takes uint8 through Pillow's integer weights, its order of passes and its rounding after each.
     """
-    lost_rows, lost_columns = images.shape[-2] - len(rows), images.shape[-1] - len(columns)
+    height, width = images.shape[-2:]
+    lost_rows, lost_columns = height - len(rows.first), width - len(columns.first)
     # Rows must be transposed to be filtered, so that pass runs where there are fewer of them.
     down_first = lost_rows > (max(0, 2 * lost_columns) if like_pillow else 0)
     if choose_backend(images) != "numba" or not images.numel():

@@ -12,11 +12,12 @@ from taskscope.core.resize.pixels import KERNEL_TYPES
 from taskscope.core.resize.separable_numba import STRIP, Pixels, filter_columns, filter_rows, pick_pixels
 from taskscope.core.resize.taps import Taps
 from taskscope.kernels.simd import LANES, aligned_empty
+from taskscope.kernels.simd_bytes import BYTE_BLOCK
 from taskscope.kernels.threads import run_in_parallel, thread_count
 
-_PIECE_VALUES = 1 << 18
+_PIECE_BYTES = 1 << 20
 _THREAD_VALUES = 1 << 19
-_TILE_VALUES = 192
+_TILE_BYTES = 768
 _TILE_OVERLAPS = 8
 _KEPT_BYTES = 8 << 20
 
@@ -26,19 +27,21 @@ _kept = threading.local()
 class _Pass(NamedTuple):
     first: NDArray[np.int64]
     weights: Pixels
-    errors: Pixels | None
+    dtype: np.dtype[Any]
+    """The number type of the values between the passes."""
 
     def part(self, start: int, stop: int) -> tuple["_Pass", slice]:
         """The pass for some of the target pixels, and the source pixels that it reads."""
-        first, errors = self.first[start:stop], None if self.errors is None else self.errors[start:stop]
-        read = slice(int(first[0]), int(first[-1]) + self.weights.shape[1])
-        return _Pass(first - read.start, self.weights[start:stop], errors), read
+        first = self.first[start:stop]
+        read = slice(int(first[0]), int(first[-1]) + self.weights.shape[-1])
+        return _Pass(first - read.start, self.weights[start:stop], self.dtype), read
 
 
 def _pass(taps: Taps, source: Pixels, like_pillow: bool) -> _Pass:
     if like_pillow:
-        return _Pass(taps.first, taps.fixed_point, taps.float_errors)
-    return _Pass(taps.first, taps.weights if source.itemsize == 8 else taps.single, None)
+        return _Pass(taps.first, taps.split, source.dtype)
+    weights = taps.weights if source.itemsize == 8 else taps.single
+    return _Pass(taps.first, weights, weights.dtype)
 
 
 def _as_rows(images: torch.Tensor) -> tuple[Pixels, int]:
@@ -66,10 +69,10 @@ def _scratch(purpose: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Pixe
     return np.ndarray(shape, dtype, memory)
 
 
-def _padded(purpose: str, planes: int, height: int, width: int, dtype: np.dtype[Any]) -> Pixels:
+def _padded(purpose: str, leading: tuple[int, ...], width: int, dtype: np.dtype[Any]) -> Pixels:
     """Rows that start on a vector and hold a strip. A power of two apart, they would clash in the cache."""
     stride = max(-(-width // LANES) * LANES, STRIP)
-    rows = _scratch(purpose, (planes, height, stride if stride % 128 else stride + 16), dtype)
+    rows = _scratch(purpose, (*leading, stride if stride % 128 else stride + 16), dtype)
     if width < STRIP:
         # Leftover bits in the spare lanes could be slow denormals.
         rows.fill(0)
@@ -82,38 +85,37 @@ def _rounding(target: Pixels) -> float:
 
 def _down(source: Pixels, rows: _Pass, target: Pixels, width: int) -> None:
     if source.shape[2] < STRIP:
-        source, narrow = _padded("source", *source.shape[:2], width, source.dtype), source
+        source, narrow = _padded("source", source.shape[:2], width, source.dtype), source
         source[..., :width] = narrow
     wide = target if target.shape[2] >= STRIP else _scratch("target", (*target.shape[:2], STRIP), target.dtype)
-    filter_columns(
-        source, *rows, wide, width, _rounding(target), _scratch("sums", (width + STRIP,), rows.weights.dtype)
-    )
+    filter_columns(source, rows.first, rows.weights, wide, width, _rounding(target))
     if wide is not target:
         target[:] = wide[..., :width]
 
 
 def _across(source: Pixels, columns: _Pass, target: Pixels, channels: int) -> None:
     source, target = source.reshape(-1, source.shape[2]), target.reshape(-1, target.shape[2])
-    count, taps = columns.weights.shape
+    count, taps = len(columns.first), columns.weights.shape[-1]
+    side = BYTE_BLOCK if columns.dtype.itemsize == 1 else LANES
     # Neighbouring tiles both transpose the pixels that they share, so a tile spans many kernels.
-    span = max(_TILE_VALUES, _TILE_OVERLAPS * taps * channels)
-    tile = min(max(span * count // max(source.shape[1], count * channels) // LANES, 1) * LANES, count)
+    span = max(_TILE_BYTES // columns.dtype.itemsize, _TILE_OVERLAPS * taps * channels)
+    tile = min(max(span * count // max(source.shape[1], count * channels) // side, 1) * side, count)
     # Only a tile's worth of `lines` is ever touched.
-    lines = _scratch("lines", (source.shape[1] + STRIP, STRIP), columns.weights.dtype)
-    results = _scratch("sums", (tile * channels + LANES, STRIP), columns.weights.dtype)
-    large = target if min(target.shape) >= LANES else np.empty(np.maximum(target.shape, LANES), target.dtype)
-    filter_rows(source, *columns, large, channels, _rounding(target), tile, lines, results)
+    lines = _scratch("lines", (source.shape[1] + STRIP, STRIP), columns.dtype)
+    results = _scratch("sums", (tile * channels + side, STRIP), columns.dtype)
+    large = target if min(target.shape) >= side else np.empty(np.maximum(target.shape, side), target.dtype)
+    filter_rows(source, columns.first, columns.weights, large, channels, _rounding(target), tile, lines, results)
     if large is not target:
         target[:] = large[: target.shape[0], : target.shape[1]]
 
 
 def _resample(source: Pixels, down: _Pass, across: _Pass, target: Pixels, channels: int, down_first: bool) -> None:
     if down_first:
-        middle = _padded("middle", *target.shape[:2], source.shape[2], down.weights.dtype)
+        middle = _padded("middle", target.shape[:2], source.shape[2], down.dtype)
         _down(source, down, middle, source.shape[2])
         _across(middle, across, target, channels)
     else:
-        middle = _padded("middle", *source.shape[:2], target.shape[2], down.weights.dtype)
+        middle = _padded("middle", source.shape[:2], target.shape[2], down.dtype)
         _across(source, across, middle, channels)
         _down(middle, down, target, target.shape[2])
 
@@ -126,15 +128,16 @@ def apply_taps_cpu(
     height, width = len(down.first), len(across.first) * channels
     # NumPy asks the system for huge pages, which makes a large result several times cheaper to touch.
     target = aligned_empty((len(source), height, width), KERNEL_TYPES[dtype])
-    threads = max(1, min(thread_count(), (source.size + target.size) // _THREAD_VALUES))
-    middle_values = height * source.shape[2] if down_first else source.shape[1] * width
-    if threads == 1 and len(source) * middle_values <= _PIECE_VALUES:
+    worthwhile = (source.size + target.size) // _THREAD_VALUES
+    threads = min(thread_count(), worthwhile) if worthwhile > 1 else 1
+    middle_bytes = (height * source.shape[2] if down_first else source.shape[1] * width) * down.dtype.itemsize
+    if threads == 1 and len(source) * middle_bytes <= _PIECE_BYTES:
         _resample(source, down, across, target, channels, down_first)
         return _from_rows(target, channels, images.shape[:-2])
 
     # A piece is some whole planes, or a band of one. Bands repeat the rows that they share, so none is thin.
-    planes = max(1, min(_PIECE_VALUES // middle_values, len(source) // threads))
-    bands = max(middle_values // (4 * _PIECE_VALUES), math.ceil(threads / len(source)))
+    planes = max(1, min(_PIECE_BYTES // middle_bytes, len(source) // threads))
+    bands = max(middle_bytes // (4 * _PIECE_BYTES), math.ceil(threads / len(source)))
     band = max(math.ceil(height / bands), STRIP) if planes == 1 else height
     pieces = [(plane, row) for plane in range(0, len(source), planes) for row in range(0, height, band)]
 

@@ -1,7 +1,8 @@
 """The two passes of a separable filter. Each filters `STRIP` lines at once, so every weight is a scalar.
 
-Pillow sums bytes with 22-bit integer weights, which is three times slower than summing floats. So floats do the sum,
-and integers repeat it only where its rounding error could have carried it over a whole grey level.
+`weights` is (pixel, tap) floats or, for Pillow's grey levels, `Taps.split`: its 22-bit weights are summed in two
+parts, because the processor is quickest with 16 bits. Bytes then stay bytes throughout. Numba knows an array's number
+of axes when it compiles, and keeps only that branch.
 """
 
 from typing import Any, TypeAlias
@@ -9,166 +10,162 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from taskscope.core.resize.taps import FIXED_POINT_BITS
+from taskscope.core.resize.taps import FIXED_POINT_BITS, LOW_BITS
 from taskscope.kernels import simd
 from taskscope.kernels.jit import inline, kernel, routine
 from taskscope.kernels.simd import LANES, Indices, Vector, convert, load_lanes, splat_lanes
+from taskscope.kernels.simd_bytes import BYTE_BLOCK, pair_products, to_bytes, transpose_bytes
 
 Pixels: TypeAlias = NDArray[Any]
+Offsets: TypeAlias = tuple[int, ...]
 
 # Four registers share each weight.
 STRIP = 4 * LANES
-_AHEAD_BYTES = 384
+_HIGH_BITS = FIXED_POINT_BITS - LOW_BITS
 
 
 @inline
-def _weighted_sum(source: Pixels, at: int, stride: int, weights: Pixels, initial: Any) -> Vector:
+def _sums_of_parts(source: Pixels, at: int, stride: int, pairs: Pixels, count: int) -> tuple[Vector, Vector]:
+    """Bytes times the high parts, from half a grey level on, and times the low parts. An unused sum is free."""
+    high, low = splat_lanes(np.int32(1 << (_HIGH_BITS - 1)), STRIP), splat_lanes(np.int32(0), STRIP)
+    tap, last = 0, count - 1
+    while tap < last:
+        one, other = load_lanes(source, at, STRIP), load_lanes(source, at + stride, STRIP)
+        high += pair_products(one, other, pairs[0, np.uint64(tap)])
+        low += pair_products(one, other, pairs[1, np.uint64(tap)])
+        at, tap = at + 2 * stride, tap + 2
+    if tap == last:
+        one = load_lanes(source, at, STRIP)
+        high += pair_products(one, one, pairs[0, np.uint64(tap)])
+        low += pair_products(one, one, pairs[1, np.uint64(tap)])
+    return high, low
+
+
+@inline
+def _has_low_part(taps: Pixels) -> bool:
+    """Enlargements by 2 or 4 have none, away from the edges."""
+    if taps.ndim == 2:
+        for pair in taps[1]:
+            if pair:
+                return True
+    return False
+
+
+@inline
+def _weighted_sum(
+    source: Pixels, at: int, stride: int, taps: Pixels, count: int, has_low_part: bool, rounding: float
+) -> Vector:
     """One target pixel on each of `STRIP` lines."""
-    total = splat_lanes(weights.dtype.type(initial), STRIP)
-    for tap in range(len(weights)):
-        total += convert(load_lanes(source, at + tap * stride, STRIP), weights) * weights[tap]
+    if taps.ndim == 2:
+        if has_low_part:
+            high, low = _sums_of_parts(source, at, stride, taps, count)
+            return to_bytes((high + (low >> LOW_BITS)) >> _HIGH_BITS)
+        return to_bytes(_sums_of_parts(source, at, stride, taps, count)[0] >> _HIGH_BITS)
+    total = splat_lanes(taps.dtype.type(rounding), STRIP)
+    for tap in range(count):
+        total += convert(load_lanes(source, at + tap * stride, STRIP), taps) * taps[tap]
     return total
 
 
-@routine
-def _exact_levels(source: Pixels, at: int, stride: int, weights: Pixels) -> Vector:
-    total = splat_lanes(np.int32(1 << (FIXED_POINT_BITS - 1)), STRIP)
-    for tap in range(len(weights)):
-        weight = np.int32(weights[tap] * (1 << FIXED_POINT_BITS))
-        total += convert(load_lanes(source, at + tap * stride, STRIP), np.int32) * weight
-    return convert(total >> FIXED_POINT_BITS, np.float32)
-
-
 @inline
-def _is_doubtful(total: Vector, error: float) -> bool:
-    """Whether a sum that started from 0.5 + `error` may lie on the wrong side of a whole number."""
-    return simd.any_less(total - simd.floor(total), error + error)  # type: ignore[no-any-return]
-
-
-@inline
-def _store_levels(target: Pixels, at: int, total: Vector) -> None:
-    if target.itemsize > 1:
-        total = simd.maximum(simd.minimum(simd.floor(total), 255), 0)
-    simd.store(target, at, convert(total, target))
-
-
-@inline
-def _levels_of_row(
-    source: Pixels, at: int, weights: Pixels, error: float, target: Pixels, to: int, width: int, sums: Pixels
+def _filter_strips(
+    source: Pixels, at: int, stride: int, taps: Pixels, target: Pixels, to: int, width: int, rounding: float
 ) -> None:
-    stride, last = source.shape[2], max(width - STRIP, 0)
-    if not error:
-        for strip in range(0, width, STRIP):
-            left = min(strip, last)
-            _store_levels(target, to + left, _weighted_sum(source, at + left, stride, weights, 0.5))
-        return
-    # Two sweeps: in one, the check would wait for the sum, and the next sum for the check.
+    """One target pixel on each of `width` lines. The last strip overlaps the one before."""
+    has_low_part, count, last = _has_low_part(taps), taps.shape[-1], max(width - STRIP, 0)
     for strip in range(0, width, STRIP):
-        simd.store(sums, strip, _weighted_sum(source, at + min(strip, last), stride, weights, np.float32(0.5) + error))
-    for strip in range(0, width, STRIP):
-        total = load_lanes(sums, strip, STRIP)
-        if _is_doubtful(total, error):
-            total = _exact_levels(source, at + min(strip, last), stride, weights)
-        _store_levels(target, to + min(strip, last), total)
+        left = min(strip, last)
+        # With a count that it knows, the compiler unrolls the shortest common sum, a bicubic enlargement.
+        if count == 4:
+            total = _weighted_sum(source, at + left, stride, taps, 4, has_low_part, rounding)
+        else:
+            total = _weighted_sum(source, at + left, stride, taps, count, has_low_part, rounding)
+        simd.store(target, to + left, convert(total, target))
 
 
 @kernel
 def filter_columns(
-    source: Pixels,
-    first: Indices,
-    weights: Pixels,
-    errors: Pixels | None,
-    target: Pixels,
-    width: int,
-    rounding: float,
-    sums: Pixels,
+    source: Pixels, first: Indices, weights: Pixels, target: Pixels, width: int, rounding: float
 ) -> None:
-    """(plane, H, stride) to (plane, len(first), stride), over `width` columns. Strides are `STRIP` or more.
-
-    With `errors` (see `Taps.float_errors`) the results are Pillow's grey levels. `sums` holds one row.
-    """
+    """(plane, H, stride) to (plane, len(first), stride), over `width` columns. Strides are `STRIP` or more."""
     height, stride = source.shape[1:]
     for plane in range(len(source)):
         for row in range(len(first)):
             at, to = (plane * height + first[row]) * stride, (plane * len(first) + row) * target.shape[2]
-            if errors is None:
-                for strip in range(0, width, STRIP):
-                    left = min(strip, max(width - STRIP, 0))
-                    total = _weighted_sum(source, at + left, stride, weights[row], rounding)
-                    simd.store(target, to + left, convert(total, target))
-            else:
-                _levels_of_row(source, at, weights[row], errors[row], target, to, width, sums)
+            _filter_strips(source, at, stride, weights[row], target, to, width, rounding)
 
 
 @inline
-def _group_start(row: int, rows: int) -> int:
+def _group_start(row: int, rows: int, side: int) -> int:
     """The last group of lines overlaps the one before, rather than leaving the picture."""
-    return max(min(row, rows - LANES), 0)
+    return max(min(row, rows - side), 0)
+
+
+@inline
+def _block_side(weights: Pixels) -> int:
+    return BYTE_BLOCK if weights.ndim == 3 else LANES
+
+
+@inline
+def _transpose(
+    source: Pixels, starts: Offsets, stride: int, target: Pixels, ats: Offsets, step: int, weights: Pixels
+) -> None:
+    """Two blocks, addressed as in `transpose_bytes`."""
+    if weights.ndim == 3:
+        transpose_bytes(source, starts, stride, target, ats, step)
+    else:
+        for block in range(2):
+            start = starts[0] + block * LANES if len(starts) == 1 else starts[block]
+            at = ats[0] + block * LANES if len(ats) == 1 else ats[block]
+            simd.transpose(source, start, stride, target, at, step)
 
 
 @routine
-def _turn_in(source: Pixels, top: int, left: int, width: int, lines: Pixels) -> None:
+def _turn_in(source: Pixels, top: int, left: int, width: int, lines: Pixels, weights: Pixels) -> None:
     """Copy `STRIP` rows of (row, stride) `source`, from (`top`, `left`), to (column, STRIP) `lines`."""
     rows, stride = source.shape
-    block = LANES * max(1, 4 // source.itemsize)
-    for lane in range(0, STRIP, LANES):
-        row = _group_start(top + lane, rows)
+    side = _block_side(weights)
+    block = side if weights.ndim == 3 else side * max(1, 4 // source.itemsize)
+    for lane in range(0, STRIP, 2 * side):
+        upper, lower = _group_start(top + lane, rows, side), _group_start(top + lane + side, rows, side)
         for column in range(0, width, block):
-            at = row * stride + left + column
-            if at + (LANES - 1) * stride + block <= source.size:
-                # The processor's own prefetcher can't follow so many rows.
-                for line in range(LANES):
-                    simd.prefetch(source, at + line * stride + _AHEAD_BYTES // source.itemsize)
-                simd.transpose(source, at, stride, lines, column * STRIP + lane, STRIP)
+            starts, to = (upper * stride + left + column, lower * stride + left + column), column * STRIP + lane
+            if starts[1] + (side - 1) * stride + block <= source.size:
+                _transpose(source, starts, stride, lines, (to,), STRIP, weights)
                 continue
-            for line in range(LANES):
+            for line in range(2 * side):
+                row = min(upper + line if line < side else lower + line - side, rows - 1)
                 for x in range(column, min(column + block, width)):
-                    lines[x, lane + line] = source[min(row + line, rows - 1), left + x]
+                    lines[x, lane + line] = source[row, left + x]
 
 
 @routine
-def _turn_out(lines: Pixels, width: int, target: Pixels, top: int, left: int) -> None:
-    """The reverse of `_turn_in`. `target` has `LANES` rows or more, and `LANES` columns or more from `left` on."""
+def _turn_out(lines: Pixels, width: int, target: Pixels, top: int, left: int, weights: Pixels) -> None:
+    """The reverse of `_turn_in`. `target` has `_block_side` rows or more, and as many columns from `left` on."""
     rows, stride = target.shape
-    for lane in range(0, STRIP, LANES):
-        row = _group_start(top + lane, rows)
-        for block in range(0, width, LANES):
-            column = _group_start(block, width)
-            simd.transpose(lines, column * STRIP + lane, STRIP, target, row * stride + left + column, stride)
+    side = _block_side(weights)
+    for lane in range(0, STRIP, 2 * side):
+        upper, lower = _group_start(top + lane, rows, side), _group_start(top + lane + side, rows, side)
+        for block in range(0, width, side):
+            column = _group_start(block, width, side)
+            at, ats = column * STRIP + lane, (upper * stride + left + column, lower * stride + left + column)
+            _transpose(lines, (at,), STRIP, target, ats, stride, weights)
 
 
-@inline
+@routine
 def _filter_tile(
-    lines: Pixels,
-    first: Indices,
-    weights: Pixels,
-    errors: Pixels | None,
-    rounding: float,
-    start: int,
-    stop: int,
-    channel: int,
-    channels: int,
-    results: Pixels,
+    lines: Pixels, first: Indices, weights: Pixels, channels: int, rounding: float, results: Pixels, coming: Pixels
 ) -> None:
-    step = channels * STRIP
-    origin, to = channel * STRIP - first[start] * step, channel * STRIP
-    first, weights = first[start:stop], weights[start:stop]
-    if errors is None:
-        for pixel in range(len(first)):
-            total = _weighted_sum(lines, origin + first[pixel] * step, step, weights[pixel], rounding)
-            simd.store(results, to + pixel * step, total)
-        return
-    margins = errors[start:stop]
+    """Meanwhile `coming` is fetched, bit by bit: the processor's own prefetcher can't follow `STRIP` rows at once."""
+    step, origin, cache_line = channels * STRIP, first[0], simd.CACHE_LINE // coming.itemsize
+    fetches, fetched = len(coming) // (cache_line * len(first)), 0
     for pixel in range(len(first)):
-        total = _weighted_sum(
-            lines, origin + first[pixel] * step, step, weights[pixel], np.float32(0.5) + margins[pixel]
+        for _ in range(fetches):
+            simd.prefetch(coming, fetched)
+            fetched += cache_line
+        _filter_strips(
+            lines, (first[pixel] - origin) * step, step, weights[pixel], results, pixel * step, step, rounding
         )
-        simd.store(results, to + pixel * step, total)
-    for pixel in range(len(first)):
-        total = load_lanes(results, to + pixel * step, STRIP)
-        if _is_doubtful(total, margins[pixel]):
-            total = _exact_levels(lines, origin + first[pixel] * step, step, weights[pixel])
-        _store_levels(results, to + pixel * step, total)
 
 
 @kernel
@@ -176,7 +173,6 @@ def filter_rows(
     source: Pixels,
     first: Indices,
     weights: Pixels,
-    errors: Pixels | None,
     target: Pixels,
     channels: int,
     rounding: float,
@@ -188,15 +184,17 @@ def filter_rows(
 
     `first` never falls. `lines` and `results` hold a tile's source and target, transposed.
     """
-    for top in range(0, len(source), STRIP):
+    rows, stride = source.shape
+    values, per_pixel = source.reshape(source.size), STRIP * stride // len(first)
+    for top in range(0, rows, STRIP):
         for next_start in range(0, len(first), tile):
             stop = min(next_start + tile, len(first))
-            start = max(min(next_start, stop - LANES), 0)
-            span = first[stop - 1] + weights.shape[1] - first[start]
-            _turn_in(source, top, first[start] * channels, span * channels, lines)
-            for channel in range(channels):
-                _filter_tile(lines, first, weights, errors, rounding, start, stop, channel, channels, results)
-            _turn_out(results, (stop - start) * channels, target, top, start * channels)
+            start = _group_start(next_start, stop, _block_side(weights))
+            span = first[stop - 1] + weights.shape[-1] - first[start]
+            _turn_in(source, top, first[start] * channels, span * channels, lines, weights)
+            coming = values[(top + STRIP) * stride :][start * per_pixel : stop * per_pixel]
+            _filter_tile(lines, first[start:stop], weights[start:stop], channels, rounding, results, coming)
+            _turn_out(results, (stop - start) * channels, target, top, start * channels, weights)
 
 
 @kernel

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from taskscope.core.resize.filters import FILTERS, PILLOW_FILTERS, Doubles
 
 FIXED_POINT_BITS = 22
+LOW_BITS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,14 +33,18 @@ class Taps:
         return (whole / (1 << FIXED_POINT_BITS)).astype(np.float32)
 
     @cached_property
-    def float_errors(self) -> NDArray[np.float32]:
-        """How far a float32 sum of bytes times `fixed_point` can stray, for each target pixel.
+    def split(self) -> NDArray[np.int32]:
+        """(pixel, part, tap): `fixed_point` in whole numbers, as high * 2^LOW_BITS + low.
 
-        Sums stay under 512, so each addition rounds by at most 2^-16, and all products together by twice that.
-        Nothing rounds if the weights are multiples of 2^-15.
+        Each part fits int16, and shares an int32 with that of the next tap.
         """
-        scaled = self.fixed_point * 2**15
-        return (scaled != np.floor(scaled)).any(1) * np.float32((scaled.shape[1] + 2) / 2**16)
+        whole = (self.fixed_point * (1 << FIXED_POINT_BITS)).astype(np.int32)
+        # Rounding keeps each low part within its weight, so that no sum of them overflows.
+        high = (whole + (1 << (LOW_BITS - 1))) >> LOW_BITS
+        parts = np.stack([high, whole - (high << LOW_BITS)], 1)
+        pairs = parts & 0xFFFF
+        pairs[..., :-1] |= parts[..., 1:] << 16
+        return np.asarray(pairs)
 
 
 def mirror(indices: NDArray[np.int64], length: int) -> NDArray[np.int64]:
@@ -57,7 +62,8 @@ def mirrored_taps(first: NDArray[np.int64], weights: Doubles, length: int) -> Ta
     count = min(weights.shape[1], length)
     start = np.clip(first, 0, length - count)
     slots = indices + (np.arange(len(first)) * count - start)[:, None]
-    return Taps(start, np.bincount(slots.ravel(), weights.ravel(), len(first) * count).reshape(-1, count))
+    sums = np.bincount(slots.ravel(), weights.ravel(), len(first) * count)
+    return Taps(start, np.asarray(sums, np.float64).reshape(-1, count))
 
 
 @lru_cache(maxsize=512)
