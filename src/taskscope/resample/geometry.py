@@ -4,6 +4,7 @@ Integers are rounded and clipped once; floats are not clipped. `fill` is in the 
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -138,6 +139,8 @@ def _warp(source: torch.Tensor, mapping: Mapping, method: Method, fill: float, *
 
 
 def _numbers(values: Any, name: str) -> Doubles:
+    if isinstance(values, int | float) and abs(values) < sys.maxsize:
+        return np.array(values, np.float64)
     tensor = as_tensor(values, name)
     if torch.is_grad_enabled() and tensor.requires_grad:
         raise InputError(f"No gradient reaches {name}. Detach it, or warp by coordinates, which take one.")

@@ -10,7 +10,7 @@ from torch.nn import functional
 from taskscope.core.devices import batch_size
 from taskscope.core.warp.mapping import Size
 from taskscope.kernels.threads import thread_count
-from taskscope.resample.waves import Waves
+from taskscope.resample.waves import Waves, magnitudes
 
 _CACHE_BYTES = 8 << 20
 _CELLS_PER_PIXEL = 6
@@ -42,7 +42,7 @@ def window_weights(waves: Waves, device: torch.device) -> torch.Tensor:
 
 def _blocks_at_once(waves: Waves, planes: int, points: int, device: torch.device) -> int:
     basis = waves.settings.basis
-    block_bytes = 4 * basis * (basis * (10 + 3 * planes) + points * (20 + 2 * planes))
+    block_bytes = 4 * basis * (basis * (10 + 3 * planes) + points * (10 + 2 * planes))
     return (
         max(1, _CACHE_BYTES * thread_count() // block_bytes)
         if device.type == "cpu"
@@ -174,22 +174,17 @@ class Scattered:
         down, across = ((self.points[indices] - centres).float() * exists[..., None]).unbind(2)
         weights = torch.pow(waves.settings.decay, torch.hypot(down, across)) * exists
 
-        widest = waves.frequencies(moments=True)
+        # A negative frequency costs nothing: its sums are those of the positive one, but for their signs.
+        widest = [magnitudes(each) for each in waves.frequencies(moments=True)]
         factors = waves.factors(down, widest[0]), waves.factors(across, widest[1])
 
         def project(field: torch.Tensor, frequencies: tuple[range, range]) -> torch.Tensor:
             rows, columns = (
-                each.narrow(3, some.start - every.start, len(some)).flatten(2)
-                for each, some, every in zip(factors, frequencies, widest, strict=True)
+                each.narrow(3, 0, len(magnitudes(some))).flatten(2)
+                for each, some in zip(factors, frequencies, strict=True)
             )
             sums: torch.Tensor = (rows[:, :, None] * field.mT[..., None]).flatten(2).mT @ columns
-            sums = sums.unflatten(1, (field.shape[1], -1))
-            if waves.parts == 1:
-                return sums
-            (real_real, real_imaginary), (imaginary_real, imaginary_imaginary) = (
-                half.chunk(2, 3) for half in sums.chunk(2, 2)
-            )
-            return torch.cat([real_real - imaginary_imaginary, real_imaginary + imaginary_real], 2)
+            return waves.with_signs(sums.unflatten(1, (field.shape[1], -1)), frequencies)
 
         return Neighbourhoods(blocks, self.values[:, indices].transpose(0, 1), weights[:, None], project)
 

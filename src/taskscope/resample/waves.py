@@ -6,6 +6,7 @@ a wider range of frequencies, the moments, holds every entry of a block's Gram m
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 
@@ -13,6 +14,24 @@ from taskscope.resample.instrument import Pursuit
 
 # A wave that the samples hardly see would get a huge coefficient.
 _SMALLEST_NORM = 1e-4
+
+
+def magnitudes(frequencies: range) -> range:
+    return range(max(1 - frequencies.start, frequencies.stop))
+
+
+@lru_cache(maxsize=32)
+def _signed_places(
+    frequencies: tuple[range, range], parts: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Where `Waves.with_signs` finds each result, and each row's sign. Cosines are even, and sines odd."""
+    rows, columns = torch.meshgrid(*(torch.tensor(each, device=device) for each in frequencies), indexing="ij")
+    height, width = (len(magnitudes(each)) for each in frequencies)
+    places, signs = rows.abs() * width + columns.abs(), torch.ones(len(rows), 1, device=device)
+    if parts == 1:
+        return places.flatten(), signs
+    places += ((rows < 0) != (columns < 0)) * height * width
+    return torch.cat([places, places + 2 * height * width]).flatten(), torch.cat([signs, signs.copysign(rows[:, :1])])
 
 
 @dataclass(frozen=True)
@@ -41,8 +60,23 @@ class Waves:
             return ((offsets[..., None, None] + basis / 2) * steps).cos_()
         # The imaginary part is the cosine a quarter turn on.
         quarter_turns = torch.cat([torch.zeros_like(steps), torch.full_like(steps, math.pi / 2)])
-        angles = (offsets.reshape(-1, 1) * (2 * steps).repeat(2)).add_(quarter_turns)
+        angles = torch.addcmul(quarter_turns, offsets.reshape(-1, 1), (2 * steps).repeat(2))
         return angles.cos_().reshape(*offsets.shape, 2, -1)
+
+    def with_signs(self, sums: torch.Tensor, frequencies: tuple[range, range]) -> torch.Tensor:
+        """(block, Q, part * k, l) projections, from real sums of the products of `factors` at `magnitudes`."""
+        parts = [sums]
+        if self.parts == 2:
+            (real_real, real_imaginary), (imaginary_real, imaginary_imaginary) = (
+                half.chunk(2, 3) for half in sums.chunk(2, 2)
+            )
+            # Each part where k and l have the same sign, then where they differ.
+            parts = [real_real - imaginary_imaginary, real_real + imaginary_imaginary]
+            parts += [imaginary_real + real_imaginary, imaginary_real - real_imaginary]
+        places, signs = _signed_places(frequencies, self.parts, sums.device)
+        table = torch.cat(parts, 2).flatten(2)
+        chosen = table.gather(2, places.expand(*table.shape[:2], -1))
+        return chosen.view(*table.shape[:2], len(signs), -1).mul_(signs)
 
     def row_matrix(self, offsets: torch.Tensor, frequencies: range) -> torch.Tensor:
         """(..., part * frequency, offset * part): multiplies by `factors` and sums over the (..., offset) offsets."""

@@ -52,7 +52,7 @@ class Projective:
 
     def moves_whole_pixels(self) -> list[bool]:
         """For each matrix, whether it is a flip, a quarter turn or a shift that lands every centre on a centre."""
-        whole = np.round(self.matrices)
+        whole = np.rint(self.matrices)
         is_whole = np.abs(self.matrices - whole).max((1, 2)) < _ROUNDING
         if not is_whole.any():
             return [False] * len(self)

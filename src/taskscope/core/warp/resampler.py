@@ -42,7 +42,7 @@ class Linear:
         if self.name == "spline5":
             coefficients = apply_taps(images, _spline_taps(height), _spline_taps(width), working_type(images.dtype))
         elif interpolator.taps > 1:
-            coefficients = pick(images, *(mirror(_reach(interpolator, side), side) for side in (height, width)))
+            coefficients = pick(images, _mirrored_reach(interpolator, height), _mirrored_reach(interpolator, width))
         else:
             coefficients = images
         return sample(coefficients, interpolator, mapping, (height, width), fill, images.dtype)
@@ -69,6 +69,11 @@ def _interpolator(name: str) -> Interpolator:
 def _reach(interpolator: Interpolator, length: int) -> NDArray[np.int64]:
     """The pixels that a kernel can touch, beyond both edges too."""
     return np.arange(length + interpolator.lanes) - interpolator.taps // 2
+
+
+@lru_cache(maxsize=256)
+def _mirrored_reach(interpolator: Interpolator, length: int) -> NDArray[np.int64]:
+    return mirror(_reach(interpolator, length), length)
 
 
 @lru_cache(maxsize=256)
