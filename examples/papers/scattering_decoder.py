@@ -53,7 +53,7 @@ class Experiment:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.scores = options, list[Score]()
-        self.side = 16 if options.quick else 128
+        self.side = 16 if options.quick else options.pixels
         pictures = self.pictures(1)
         self.training_pictures = pictures[: len(pictures) * 4 // 5]
         self._tests: dict[Condition, tuple[torch.Tensor, scattering.Measurement]] = {}
@@ -70,7 +70,7 @@ class Experiment:
             size_m=0.18 * self.side * condition.enlargement / 128,
             pixels=self.side * condition.enlargement,
             radius_m=1.6,
-            transmitters=condition.transmitters // (5 if self.options.quick else 1),
+            transmitters=max(1, condition.transmitters * self.side // 128),
             receivers=360 * self.side // 128,
         )
 
@@ -97,6 +97,7 @@ class Experiment:
         """One decoder for conditions that differ in one respect."""
         contrast, _, snr_db, _ = (tuple(dict.fromkeys(values)) for values in zip(*conditions, strict=True))
         sizes = {"samples": self.options.samples, "steps": self.options.steps} | settings
+        sizes |= {"width": self.options.width} if settings["kind"] == "scadec" else {}
         sizes |= {"samples": 5, "steps": 2, "width": 2} if self.options.quick else {}
         recipe = scattering.Recipe(contrast=contrast, snr_db=snr_db, **sizes)
         started = time.perf_counter()
@@ -172,6 +173,8 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("part", choices=PARTS)
     parser.add_argument("faces", help="a folder, zip or .npz of pictures, ordered by subject")
     parser.add_argument("-o", "--out", type=Path, required=True)
+    parser.add_argument("--pixels", type=int, default=128, help="the domain and the antennas scale with it")
+    parser.add_argument("--width", type=int, help="of ScaDec; the paper's is 64")
     parser.add_argument("--samples", type=int, default=1536)
     parser.add_argument("--steps", type=int, default=2500)
     parser.add_argument("--scadec-factor", type=int, default=4)

@@ -14,7 +14,8 @@ import triton.language as tl
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Three stages of these tiles fit the 99 kB of shared memory that smaller cards have.
-_TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 32, "num_warps": 8, "num_stages": 3}
+_TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 64, "num_warps": 8, "num_stages": 3}
+_SMALL_TILE = {"ROWS": 64, "COLUMNS": 64, "DEPTH": 64, "num_warps": 4, "num_stages": 3}
 
 
 def routine(function: _Function) -> _Function:
@@ -32,24 +33,21 @@ def split(matrices: torch.Tensor) -> torch.Tensor:
 def multiply(left: torch.Tensor, right: torch.Tensor, result: torch.Tensor) -> None:
     """result = left @ right, for batches of split matrices. `result` is contiguous, and split or in one part."""
     parts, batches, rows, columns = result.shape
-    tile = _TILE | {
-        name: min(_TILE[name], max(64, triton.next_power_of_2(size)))
-        for name, size in (("ROWS", rows), ("COLUMNS", columns))
-    }
+    tile = _TILE if min(rows, columns) > _SMALL_TILE["ROWS"] else _SMALL_TILE
     launch = triton.cdiv(rows, tile["ROWS"]) * triton.cdiv(columns, tile["COLUMNS"]), batches
-    operands = *left, *left.stride()[1:], *right, *right.stride()[1:], result[0], result[-1]
+    operands = left, *left.stride(), right, *right.stride(), result[0], result[-1]
     _product[launch](*operands, rows, columns, left.shape[3], parts == 2, **tile)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _product(
-    left_leading: tl.tensor,
-    left_rest: tl.tensor,
+    left: tl.tensor,
+    left_part: int,
     left_batch: int,
     left_row: int,
     left_step: int,
-    right_leading: tl.tensor,
-    right_rest: tl.tensor,
+    right: tl.tensor,
+    right_part: int,
     right_batch: int,
     right_step: int,
     right_column: int,
@@ -68,15 +66,13 @@ def _product(
     row = (tl.where(down < across, tile % down, tile // across) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.where(down < across, tile // down, tile % across) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, STEPS, DEPTH):
-        step = start + tl.arange(0, DEPTH)
-        left = batch * left_batch + row * left_row + step[None, :] * left_step
-        right = batch * right_batch + step[:, None] * right_step + column * right_column
+    # The three products take turns through one `tl.dot`: several in a loop make some Triton releases fault on Hopper.
+    for turn in range(3 * ((STEPS + DEPTH - 1) // DEPTH)):
+        step = turn // 3 * DEPTH + tl.arange(0, DEPTH)
+        first = left + (2 - turn % 3) // 2 * left_part + batch * left_batch + row * left_row + step[None, :] * left_step
+        second = right + turn % 3 % 2 * right_part + batch * right_batch + step[:, None] * right_step
         in_left, in_right = (row < rows) & (step[None, :] < STEPS), (step[:, None] < STEPS) & (column < columns)
-        first, second = tl.load(left_leading + left, in_left, 0.0), tl.load(right_leading + right, in_right, 0.0)
-        total = tl.dot(tl.load(left_rest + left, in_left, 0.0), second, total)
-        total = tl.dot(first, tl.load(right_rest + right, in_right, 0.0), total)
-        total = tl.dot(first, second, total)
+        total = tl.dot(tl.load(first, in_left, 0.0), tl.load(second + column * right_column, in_right, 0.0), total)
     at, inside = (batch * rows + row) * columns + column, (row < rows) & (column < columns)
     if SPLIT:
         store_split(result + at, result_rest + at, total, inside)

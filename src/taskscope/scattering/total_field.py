@@ -21,7 +21,7 @@ _MAPS_PER_SYSTEM = 24
 _CPU_BYTES = 32 << 20
 _SINGLE_REACH = 5e-6
 # The work of its matrix products grows with the cube of the side, so FFTs overtake it.
-_LONGEST_TRITON_SIDE = 256
+_LONGEST_TRITON_SIDE = 0
 
 
 @dataclass(frozen=True)
