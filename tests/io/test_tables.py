@@ -199,3 +199,12 @@ def test_toml_as_windows_saves_it(saved, encoding):
 def test_toml_errors_give_the_remedy(saved, content, message):
     with pytest.raises(InputError, match=message):
         read_toml(saved(content))
+
+
+def test_empty_rows_above_the_header_and_a_column_of_remarks_are_passed_over(saved):
+    assert read_numbers(saved('Run 3\n""\nvalue\n1.5\n2.5\n')).tolist() == [[1.5], [2.5]]
+    with pytest.raises(InputError, match="line 2, column 1: the cell is empty"):
+        read_numbers(saved('value\n""\n1.5\n2.5\n'))
+    notes = []
+    assert read_numbers(saved("value,remark\n1.5,ok\n2.5,\n3.5,lamp\n"), notes=notes).tolist() == [[1.5], [2.5], [3.5]]
+    assert "1 column of text" in notes[0]

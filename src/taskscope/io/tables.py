@@ -153,8 +153,17 @@ def read_numbers(path: AnyPath, *, column: str | None = None, notes: list[str] |
         notes += table.notes
         if table.width == 1 and (gaps := text.rstrip().split("\n", table.lines[0] - 1)[-1].count("\n\n")):
             notes.append(f"Passed over {counted(gaps, 'empty line')} among the values in {name}.")
-    columns = range(table.width) if column is None else [table.column(column)]
+    columns = _number_columns(table) if column is None else [table.column(column)]
+    if notes is not None and column is None and len(columns) < table.width:
+        notes.append(f"Passed over {counted(table.width - len(columns), 'column')} of text in {name}.")
     return table.matrix(columns) if rest is None else np.concatenate([table.matrix(columns), rest[:, columns]])
+
+
+def _number_columns(table: Table) -> list[int]:
+    """Without columns of remarks. In a single row, each column is a value, and text there is a mistake."""
+    every = list(range(table.width))
+    holding = [column for column in every if any(is_number(row[column]) for row in table.rows)]
+    return holding if holding and len(table) > table.width else every
 
 
 def read_number_table(path: AnyPath) -> Table:
@@ -179,11 +188,13 @@ def _head_and_plain_rest(text: str, name: str) -> tuple[Table, NDArray[np.float6
 
 
 def _parse_number_table(text: str, name: str) -> Table:
-    # This is how pandas writes a missing value. Passing over it would shift every value after it.
-    if gap := re.search('^""$', text, re.MULTILINE):
+    table = parse_table(text, name)
+    # This is how pandas writes a missing value. Below the header, passing over it would shift every later value.
+    above = text.split("\n", table.lines[0] - 1)[:-1]
+    header_end = len("\n".join(above).rstrip('"\n'))
+    if gap := re.compile('^""$', re.MULTILINE).search(text, header_end):
         line = text.count("\n", 0, gap.start()) + 1
         raise InputError(f"{name}, line {line}, column 1: the cell is empty. Fill in the value.")
-    table = parse_table(text, name)
     if table.delimiter != "," or table.width != 2 or table.header:
         return _without_split_decimals(table)
     is_one_column = has_decimal_commas(table.rows)
