@@ -5,6 +5,7 @@ under that name for the blocks after it.
 """
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -41,3 +42,8 @@ def test_links_lead_somewhere(page):
     prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_current():
+    written = runpy.run_path(str(ROOT / "docs" / "api.py"))["page"]()
+    assert written == (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), "Run python docs/api.py"

@@ -39,14 +39,15 @@ def main() -> None:
     parser.add_argument("-o", "--out", type=Path, required=True)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="numbers of training images")
     parser.add_argument("--test-size", type=int)
-    parser.add_argument("--folds", type=int, help="cross-validate, in place of ten seeds")
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--folds", type=int, help="cross-validate, in place of several seeds")
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--quick", action="store_true", help="a few images, to see that it runs")
     options = parser.parse_args()
 
     data = {"source": options.source, "image_size": 28, "train_size": options.sizes, "validation_size": 100}
     data |= {"test_size": options.test_size, "folds": options.folds}
-    epochs, seeds, kernels = 200, 1 if options.folds else 10, KERNELS
+    epochs, seeds, kernels = 200, 1 if options.folds else options.seeds, KERNELS
     if options.quick:
         data |= {"train_size": 20, "validation_size": 10, "test_size": 20}
         epochs, seeds, kernels = 1, 2, ["bilinear"]
