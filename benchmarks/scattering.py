@@ -14,7 +14,6 @@ from skimage import data
 from benchmarks.harness import Row, seconds, use_peers
 from taskscope import metrics, scattering
 from taskscope.core.resize import resize
-from taskscope.kernels.backend import use_backend
 from taskscope.scattering.operators import operators_for
 from taskscope.scattering.total_field import Accuracy, total_field
 
@@ -127,6 +126,6 @@ def gpu() -> Iterator[Row]:
     on_cpu = scattering.reconstruct(scattering.Measurement(measurement.field[0].cpu(), scanner)).contrast
     check = f"{metrics.snr(maps[0], contrast[0]):.1f} dB; differs from the CPU by {error(maps[0], on_cpu):.0e}"
     ours = seconds(lambda: scattering.reconstruct(measurement), repeats=2, warm_up=False) / len(contrast)
-    with use_backend("torch"):
-        plain = seconds(lambda: scattering.reconstruct(measurement), repeats=1) / len(contrast)
-    yield Row("Its nonlinear inversion, each of 64", ours, "our PyTorch form", plain, check=check)
+    first = scattering.Measurement(measurement.field[0].cpu(), scanner)
+    one_thread = seconds(lambda: scattering.reconstruct(first), repeats=1, warm_up=False)
+    yield Row("Its nonlinear inversion, each of 64", ours, "our CPU path, one thread", one_thread, check=check)

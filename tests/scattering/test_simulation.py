@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -202,18 +203,13 @@ def test_scanners_pickle_and_measurements_check_their_shape(small_scanner):
         Measurement(np.zeros((90, 12), complex), small_scanner)
 
 
-@pytest.mark.parametrize("shape", [(7, 10), (18, 5)])
-def test_the_triton_kernels_equal_pytorch(shape, triton_device):
-    scanner = ring(shape, transmitters=2)
-    (operators,) = operators_for(scanner, torch.complex64, triton_device)
-    contrast = torch.rand(2, *shape, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
-    contrast = (contrast * torch.tensor([0.2, 0])[:, None, None]).to(triton_device)
-    fields = {}
-    for backend in ("torch", "triton"):
-        with use_backend(backend):
-            rough, _ = total_field(operators.grid, contrast, operators.incident, Accuracy(1e-2, 20))
-            fields[backend], outcome = total_field(
-                operators.grid, contrast, operators.incident, Accuracy(1e-5, 20), rough
-            )
-            assert outcome.converged.all()
-    assert error(fields["triton"].cpu(), fields["torch"].cpu()) < 2e-5
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_a_solve_from_a_rough_guess_ends_at_the_same_field(backend):
+    (operators,) = operators_for(ring((18, 5)), torch.complex64, torch.device("cpu"))
+    contrast = 0.3 * torch.rand(2, 18, 5, dtype=torch.complex64, generator=torch.Generator().manual_seed(0))
+    solve = partial(total_field, operators.grid, contrast, operators.incident)
+    with use_backend(backend):
+        cold, first = solve(Accuracy(1e-5, 20))
+        warm, second = solve(Accuracy(1e-5, 20), solve(Accuracy(1e-2, 20))[0])
+    assert error(warm, cold) < 2e-5
+    assert second.iterations.sum() < first.iterations.sum()

@@ -1,6 +1,6 @@
 """The total field in the domain: u - G (k^2 c u) = source, by BiCGSTAB.
 
-The hot unit is one iteration, with its two convolutions. Its plain PyTorch form is here.
+The hot unit is one iteration, with its two convolutions. Its plain PyTorch form is here, and runs on the GPU too.
 """
 
 import math
@@ -20,8 +20,6 @@ from taskscope.scattering.green import Grid, circular_spectrum
 _MAPS_PER_SYSTEM = 24
 _CPU_BYTES = 32 << 20
 _SINGLE_REACH = 5e-6
-# The work of its matrix products grows with the cube of the side, so FFTs overtake it.
-_LONGEST_TRITON_SIDE = 0
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ def total_field(
 
     Returns the fields (sample, view, H, W), and each one's outcome with its residual as a fraction of its source.
     """
-    if contrast.dtype == torch.complex128 and guess is None and choose_backend(contrast) != "torch":
+    if contrast.dtype == torch.complex128 and guess is None and choose_backend(contrast) == "numba":
         return _refined(grid, contrast, sources, accuracy)
     equation = _equation(grid, contrast)
     shape = len(contrast), *sources.shape[1:]
@@ -94,7 +92,7 @@ def _solve(
 def _refined(
     grid: Grid, contrast: torch.Tensor, sources: torch.Tensor, accuracy: Accuracy
 ) -> tuple[torch.Tensor, Outcome]:
-    """Double precision from the single-precision kernels: each round solves for the exact residual of the last."""
+    """Double precision from the single-precision kernel: each round solves for the exact residual of the last."""
     exact, single = TorchEquation(grid, contrast), contrast.to(torch.complex64)
     shape = len(contrast), *sources.shape[1:]
     residual = sources.expand(shape).flatten(2).clone(memory_format=torch.contiguous_format)
@@ -124,20 +122,11 @@ def _refined(
 
 
 def _equation(grid: Grid, contrast: torch.Tensor) -> Equation:
-    backend = choose_backend(contrast) if contrast.dtype == torch.complex64 else "torch"
-    if backend == "numba":
+    if contrast.dtype == torch.complex64 and choose_backend(contrast) == "numba":
         from taskscope.scattering.total_field_numba import NumbaEquation
 
         return NumbaEquation(grid, contrast)
-    if backend == "triton" and max(grid.shape) <= _LONGEST_TRITON_SIDE and _has_bfloat16(contrast.device):
-        from taskscope.scattering.total_field_triton import TritonEquation
-
-        return TritonEquation(grid, contrast)
     return TorchEquation(grid, contrast)
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class TorchEquation:
