@@ -25,7 +25,9 @@ unless they run inside `taskscope.core.progress.show_progress()`. `python docs/a
 def call(name: str, value: object) -> str:
     """The signature without its types, which the package ships for editors."""
     if inspect.isclass(value) and issubclass(value, BaseModel):
-        parts = [key if field.is_required() else f"{key}={field.default!r}" for key, field in value.model_fields.items()]
+        parts = [
+            key if field.is_required() else f"{key}={field.default!r}" for key, field in value.model_fields.items()
+        ]
         return f"{name}({', '.join(['*', *parts])})"
     if inspect.isclass(value) and issubclass(value, Warning):
         return name

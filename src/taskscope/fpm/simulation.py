@@ -184,8 +184,8 @@ def _lenses(
         if is_ideal:
             lenses[part] = aperture
             continue
-        grid = rows[part].to(frames.dtype), columns[part].to(frames.dtype)
-        phase = defocus_um * defocus_phase(*(axis * microscope.na for axis in grid), microscope.wavelength_um)
+        rows_na, columns_na = (axis[part].to(frames.dtype) * microscope.na for axis in (rows, columns))
+        phase = defocus_um * defocus_phase(rows_na, columns_na, microscope.wavelength_um)
         if zernike_rad is not None:
             phase = phase + _zernike_phase(rows[part, :, 0], columns[part, 0], zernike_rad, frames.dtype)
         lenses[part] = torch.complex(phase.cos() * aperture, phase.sin() * aperture)
@@ -200,4 +200,4 @@ def _zernike_phase(
     on_nodes = torch.tensordot(weights.to(nodes), zernike_modes(nodes[:, None], nodes)[: len(weights)], 1)
     powers, to_coefficients = torch.arange(_ZERNIKE_NODES, device=rows.device), torch.linalg.vander(nodes).inverse()
     down, across = (axis[..., None] ** powers @ to_coefficients for axis in (rows, columns))
-    return (down @ on_nodes).to(dtype) @ across.mT.to(dtype)
+    return torch.matmul((down @ on_nodes).to(dtype), across.mT.to(dtype))

@@ -40,7 +40,7 @@ class Windows:
     @cached_property
     def bright_field(self) -> NDArray[np.bool_]:
         """Whether each LED's unscattered light passes the pupil."""
-        return np.less_equal(np.hypot(*(self.shifts / self.radii).T), _RIM)
+        return np.asarray(np.hypot(*(self.shifts / self.radii).T) <= _RIM)
 
     def pupil_coordinates(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Rows (LED or 1, h) and columns (LED or 1, w) of the windows, in pupil radii from its centre."""
