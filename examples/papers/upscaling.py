@@ -39,6 +39,8 @@ def main() -> None:
     parser.add_argument("-o", "--out", type=Path, required=True)
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="numbers of training images")
     parser.add_argument("--test-size", type=int)
+    parser.add_argument("--kernels", nargs="+", default=KERNELS)
+    parser.add_argument("--scales", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--folds", type=int, help="cross-validate, in place of several seeds")
     parser.add_argument("--learning-rate", type=float, default=1e-4)
@@ -47,7 +49,7 @@ def main() -> None:
 
     data = {"source": options.source, "image_size": 28, "train_size": options.sizes, "validation_size": 100}
     data |= {"test_size": options.test_size, "folds": options.folds}
-    epochs, seeds, kernels = 200, 1 if options.folds else options.seeds, KERNELS
+    epochs, seeds, kernels = 200, 1 if options.folds else options.seeds, options.kernels
     if options.quick:
         data |= {"train_size": 20, "validation_size": 10, "test_size": 20}
         epochs, seeds, kernels = 1, 2, ["bilinear"]
@@ -56,7 +58,7 @@ def main() -> None:
         classifier | {"name": "28 px, rotated and flipped", "flip": True, "rotate_degrees": 20},
         classifier | {"name": "28 px, five times the epochs", "epochs": 5 * epochs},
     ]
-    enlarged = [{"steps": [{"kind": "resample", "scale": [2, 4], "method": kernels}]}]
+    enlarged = [{"steps": [{"kind": "resample", "scale": options.scales, "method": kernels}]}]
     store = options.out / "store"
     with show_progress():
         sweep = study.run(
