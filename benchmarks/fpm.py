@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from skimage import color, data, transform
 
-from benchmarks.harness import Row, run_peer, seconds, threads, use_peers
+from benchmarks.harness import Row, run_peer, seconds, use_peers
 from taskscope import fpm
 from taskscope.fpm.levels import measure_levels
 from taskscope.fpm.optics import PARAMETERS, build_optics
@@ -21,6 +21,7 @@ from taskscope.fpm.readings import open_readings
 from taskscope.fpm.solver import Plan, Solver
 from taskscope.fpm.tiles import TileCutter
 from taskscope.kernels.backend import use_backend
+from taskscope.kernels.threads import use_threads
 
 SCOPE = fpm.Microscope(wavelength_um=0.63, na=0.1, pixel_um=2.76, leds=fpm.led_grid(15, pitch_mm=4, height_mm=90))
 PASSES = 10
@@ -99,7 +100,7 @@ def cpu() -> Iterator[Row]:
             ours = seconds(single, repeats=3) / PASSES
             yield Row(f"FPM pass, one image, {side} px frames", ours, "fpm-rs", peer["pass"], 2, check)
         if side == 64:
-            with threads(2):
+            with use_threads(2):
                 two_threads = seconds(projection(batch)) / count / PASSES
             yield Row("FPM pass, 64 px frames, two threads", two_threads, "one thread", one_thread, 1.7)
             ours = seconds(lambda objects=objects: fpm.simulate(objects, SCOPE)) / count

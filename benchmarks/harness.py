@@ -6,8 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,17 +47,6 @@ def seconds(work: Callable[[], object], *, repeats: int = 5, warm_up: bool = Tru
         once(1)
     first = once(1)
     return min([first, *(once(max(1, int(0.02 / first))) for _ in range(repeats - 1))])
-
-
-@contextmanager
-def threads(count: int) -> Iterator[None]:
-    """Run PyTorch and our kernels on `count` threads. Benchmarks start with one."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def real_data() -> Path:

@@ -24,11 +24,6 @@ def kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     return _compile(function, fastmath=_FAST_MATH)
 
 
-def exact_kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Like `kernel`, with strict floating-point arithmetic, for results that must match another program's bits."""
-    return _compile(function)
-
-
 def routine(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Compile a function that only kernels call."""
     return cast("Callable[Arguments, Result]", _for_kernels(function))

@@ -5,8 +5,9 @@ don't survive the fork of a data loader.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import cache
 from threading import current_thread
 
@@ -19,6 +20,17 @@ def thread_count() -> int:
     """How many threads kernels use: PyTorch's setting, so `torch.set_num_threads` and OMP_NUM_THREADS rule both."""
     # Work that is already spread stays on its thread: waiting for the pool from inside it could deadlock.
     return 1 if current_thread().name.startswith(_THREAD_NAME) else torch.get_num_threads()
+
+
+@contextmanager
+def use_threads(count: int | None) -> Iterator[None]:
+    """Run PyTorch and the kernels on `count` threads. None leaves the number as it is."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def run_in_parallel(work: Callable[[int, int], object], count: int, *, grain: int = 1) -> None:

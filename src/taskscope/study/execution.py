@@ -18,6 +18,7 @@ import torch
 from taskscope.core.devices import choose_device
 from taskscope.core.errors import InputError, TaskscopeError
 from taskscope.core.progress import progress
+from taskscope.kernels.threads import use_threads
 from taskscope.learn.training import Job, train
 from taskscope.study.store import Arrays, Stage, Store
 
@@ -47,7 +48,7 @@ class Workplace:
         device = choose_device(self.device)
         failures: dict[str, str] = {}
         pending: dict[str, PendingTraining] = {}
-        with _one_at_a_time, _threads(self.threads), ExitStack() as locks:
+        with _one_at_a_time, use_threads(self.threads), ExitStack() as locks:
             # In one order everywhere, so that two runs never wait for each other's locks.
             for name in sorted(works):
                 locks.enter_context(self.store.lock(name))
@@ -194,16 +195,6 @@ def _follow_parent(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-@contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @contextmanager
