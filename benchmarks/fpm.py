@@ -15,11 +15,11 @@ from skimage import color, data, transform
 
 from benchmarks.harness import Row, run_peer, seconds, use_peers
 from taskscope import fpm
-from taskscope.fpm.levels import measure_levels
-from taskscope.fpm.optics import PARAMETERS, build_optics
-from taskscope.fpm.readings import open_readings
-from taskscope.fpm.solver import Plan, Solver
-from taskscope.fpm.tiles import TileCutter
+from taskscope.fpm.auto.levels import measure_levels
+from taskscope.fpm.auto.optics import PARAMETERS, build_optics
+from taskscope.fpm.auto.solver import SolvePlan, Solver
+from taskscope.fpm.auto.tiles import TileCutter
+from taskscope.fpm.frames import check_frames
 from taskscope.kernels.backend import use_backend
 from taskscope.kernels.threads import use_threads
 
@@ -48,14 +48,14 @@ def projection(capture: fpm.Capture) -> Callable[[], torch.Tensor]:
 def tile_solver(capture: fpm.Capture, side: int, passes: int) -> Callable[[], torch.Tensor]:
     """Passes of method "auto" over the capture's tiles: LEDs between bins, pupil recovery, gains and stray light."""
     device, starts = capture.frames.device, range(0, capture.frame_shape[0], side)
-    with open_readings(capture, capture.frames, device) as readings:
+    with check_frames(capture, capture.frames, device) as readings:
         cutter = TileCutter(readings, measure_levels(readings, estimate_dark=False), stray_light=True)
         rows = [cutter.cut(cutter.band(top, side), top, starts, 2) for top in starts]
     tiles = type(rows[0])(*(torch.cat(parts) for parts in zip(*(vars(row).values() for row in rows), strict=True)))
     optics = build_optics(SCOPE, np.zeros((len(starts) ** 2, PARAMETERS)), side, tiles.unscattered)
     order = torch.from_numpy(SCOPE.leds.centre_outwards()).to(device)
     return lambda: (
-        Solver(tiles, optics, order).run(Plan(passes, step=0.5, pupil=True, gains=True, stray_light=True)).spectrum
+        Solver(tiles, optics, order).run(SolvePlan(passes, step=0.5, pupil=True, gains=True, stray_light=True)).spectrum
     )
 
 

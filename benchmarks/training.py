@@ -10,9 +10,9 @@ from benchmarks.harness import Row, seconds
 from taskscope.core.resize import resize
 from taskscope.core.step import ImageShape
 from taskscope.io.labelled import open_labelled
-from taskscope.learn.classifier import Classifier, build_classifier, has_bfloat16, training_job
+from taskscope.learn.classifier import Classifier, build_classifier, training_job
 from taskscope.learn.recipe import Recipe
-from taskscope.learn.training import Training, train
+from taskscope.learn.training import Training, has_bfloat16, train
 
 TEST_IMAGES = 1000
 

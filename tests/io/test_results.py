@@ -11,8 +11,9 @@ from PIL import Image
 from taskscope import __version__
 from taskscope.core.errors import InputError
 from taskscope.io.atomic import atomic_path
+from taskscope.io.destinations import result_file, results_folder
 from taskscope.io.preview import Curve, Picture, write_preview
-from taskscope.io.results import result_file, results_folder, write_summary, write_tiff
+from taskscope.io.results import write_summary, write_tiff
 from taskscope.io.tensors import load_tensors, save_tensors
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -219,3 +219,19 @@ IMAGE = np.zeros((8, 8), np.uint8)
 def test_bad_input_is_refused(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("method", ["nearest", "bilinear", "hamming"])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 9), (7, 1), (5, 67), (33, 130)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float64])
+def test_short_kernels_equal_pytorch_at_any_width(method, shape, dtype):
+    generator = np.random.default_rng(0)
+    images = generator.uniform(0, 200, (2, 3, *shape)).astype(dtype)
+    coordinates = generator.uniform(-1, np.reshape(shape, (2, 1, 1)), (2, *shape))
+    for call in (
+        lambda: resample.rotate(images, [17.3, -101.9], method, fill=7),
+        lambda: resample.warp(images, None, method, coordinates=coordinates, antialias=False),
+    ):
+        with use_backend("torch"):
+            expected = call()
+        np.testing.assert_allclose(call(), expected, atol=1e-6 if dtype == np.float64 else 1)

@@ -89,9 +89,10 @@ def reconstruct(
     from taskscope import fpm
     from taskscope.core.progress import show_progress
     from taskscope.fpm.colour import require_three_colours
-    from taskscope.fpm.output import RESULT_FILES, write_results
+    from taskscope.fpm.output import RECONSTRUCTION_NAMES, write_reconstruction
     from taskscope.fpm.reconstruction import default_upsample
-    from taskscope.io.results import results_folder, write_summary
+    from taskscope.io.destinations import results_folder
+    from taskscope.io.results import write_summary
 
     if len(frames) not in (1, 3):
         raise InputError(f"Found {len(frames)} captures. Name one (a folder, not its files), or three for colour.")
@@ -106,7 +107,7 @@ def reconstruct(
     inputs = [*frames, *setups[0].files()]
     with (
         show_progress(),
-        results_folder(out, request=request, inputs=inputs, force=force, names=RESULT_FILES) as folder,
+        results_folder(out, request=request, inputs=inputs, force=force, names=RECONSTRUCTION_NAMES) as folder,
     ):
         # The summary carries the warnings.
         with warnings.catch_warnings(action="ignore", category=fpm.PoorFitWarning):
@@ -114,7 +115,7 @@ def reconstruct(
                 fpm.reconstruct(capture, method, iterations, finer, device=device, **options) for capture in captures
             ]
         stated = {"inputs": frames, "settings": settings | {"setups": [described.given() for described in setups]}}
-        summary = write_summary(folder, {"method": method} | write_results(folder, captures, results) | stated)
+        summary = write_summary(folder, {"method": method} | write_reconstruction(folder, captures, results) | stated)
     print_summary(summary, as_json=as_json, out=out)
 
 
@@ -155,7 +156,7 @@ def simulate(
     from taskscope import fpm
     from taskscope.core.devices import choose_device
     from taskscope.fpm.files import read_sample
-    from taskscope.io.results import result_file
+    from taskscope.io.destinations import result_file
 
     if out.suffix.lower() not in (".h5", ".hdf5"):
         raise InputError(f"The capture is written as HDF5, so {out} should end in .h5 or .hdf5.")
@@ -189,10 +190,11 @@ def refocus(
 ) -> None:
     """Move a reconstruction's plane of focus."""
     from taskscope.core.devices import choose_device
-    from taskscope.fpm.output import FIELD_FILES, write_refocused
-    from taskscope.io.results import results_folder, write_summary
+    from taskscope.fpm.output import FIELD_NAMES, write_refocused
+    from taskscope.io.destinations import results_folder
+    from taskscope.io.results import write_summary
 
-    request, names = {"command": "fpm refocus", "distance_um": distance_um}, [*FIELD_FILES, "preview.png"]
+    request, names = {"command": "fpm refocus", "distance_um": distance_um}, [*FIELD_NAMES, "preview.png"]
     with results_folder(out, request=request, inputs=[results], force=force, names=names) as folder:
         summary = write_summary(folder, write_refocused(folder, results, distance_um, choose_device(device)))
     print_summary(summary, as_json=as_json, out=out)

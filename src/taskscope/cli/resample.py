@@ -13,7 +13,7 @@ from taskscope.core.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from taskscope.resample.files import Operation
+    from taskscope.resample.output import Operation
 
 app = new_app("Resize, rotate and fill an image or a folder tree of them. Names, channels and bit depth are kept.")
 
@@ -138,7 +138,7 @@ def _run(
 ) -> None:
     from taskscope.core.devices import choose_device
     from taskscope.core.progress import show_progress
-    from taskscope.resample.files import process
+    from taskscope.resample.output import process
 
     with show_progress():
         summary = process(

@@ -12,13 +12,13 @@ import typer
 from taskscope.cli.options import Device, Force, Json, Out, Seed, new_app
 from taskscope.cli.output import print_summary
 from taskscope.core.progress import show_progress
+from taskscope.io.paths import file_in
 
 if TYPE_CHECKING:
     from taskscope.scattering import Scanner
 
 app = new_app("Simulate and invert scattered fields. The scanner's defaults are those of the ScaDec paper.")
 
-_MEASUREMENT, _WEIGHTS = "measurement.h5", "weights.safetensors"
 _MOST_SIMULATED = 10_000
 
 Pictures = Annotated[str, typer.Argument(help="An image, or a folder, zip, .npz or HDF5 file of them.")]
@@ -57,21 +57,20 @@ def simulate(
     """Write the fields that pictures would scatter, as measurement.h5."""
     from taskscope import scattering
     from taskscope.core.devices import choose_device
-    from taskscope.io.guards import resolve_source
-    from taskscope.io.results import results_folder, write_summary
+    from taskscope.io.destinations import results_folder
+    from taskscope.io.results import write_summary
     from taskscope.scattering.files import read_pictures
-    from taskscope.scattering.preview import describe, write_simulation
+    from taskscope.scattering.output import SIMULATION_NAMES, describe, write_simulation
 
     ring = {"size_m": size_m, "pixels": pixels, "radius_m": radius_m, "transmitters": transmitters}
     scanner = _ring(wavelength_m, plane_waves, background_permittivity, receivers=receivers, **ring)
     settings = {"contrast": contrast, "snr_db": snr_db, "seed": seed}
     request = {"command": "scattering simulate", "scanner": scanner, "key": key, "limit": limit, **settings}
-    inputs, names = [resolve_source(pictures)], [_MEASUREMENT, "contrast.tif", "preview.png"]
-    with results_folder(out, request=request, inputs=inputs, force=force, names=names) as folder, show_progress():
+    destination = results_folder(out, request=request, inputs=[pictures], force=force, names=SIMULATION_NAMES)
+    with destination as folder, show_progress():
         grey, notes = read_pictures(pictures, scanner.shape, key=key, limit=limit)
         maps = contrast * grey.squeeze(0).to(choose_device(device))
         measurement = scattering.simulate(maps, scanner, snr_db=snr_db, seed=seed)
-        scattering.write_measurement(folder / _MEASUREMENT, measurement)
         write_simulation(folder, maps, measurement)
         summary = write_summary(folder, {"samples": len(grey), **describe(scanner), **settings, "notes": notes})
     print_summary(summary, as_json=as_json, out=out)
@@ -111,28 +110,26 @@ def train(
 ) -> None:
     """Train a decoder on simulated pictures. If it is stopped, the same command goes on from there."""
     from taskscope import scattering
-    from taskscope.io.guards import resolve_source
-    from taskscope.io.results import results_folder, write_summary
+    from taskscope.io.destinations import results_folder
+    from taskscope.io.results import write_summary
     from taskscope.scattering.files import read_pictures
-    from taskscope.scattering.preview import describe
+    from taskscope.scattering.output import MEASUREMENT_NAME, WEIGHTS_NAME, describe
 
     ring = {"size_m": size_m, "pixels": pixels, "radius_m": radius_m, "transmitters": transmitters}
     if like is None:
         scanner = _ring(wavelength_m, plane_waves, background_permittivity, receivers=receivers, **ring)
     else:
-        scanner = scattering.read_measurement(like := _within(like, _MEASUREMENT)).scanner
+        scanner = scattering.read_measurement(like := file_in(like, MEASUREMENT_NAME)).scanner
     sizes = {"samples": samples, "steps": steps, "width": width, "batch_size": batch_size}
     rest = {"dropout": dropout, "learning_rate": learning_rate, "seed": seed}
     recipe = scattering.Recipe(kind=method, contrast=contrast or 0.1, snr_db=snr_db or 20, **sizes, **rest)
     request = {"command": "scattering train", "scanner": scanner, "recipe": recipe, "key": key}
-    checkpoints, inputs = (
-        out / f".checkpoints-{zlib.crc32(repr(request).encode()):08x}",
-        [resolve_source(pictures), like],
-    )
-    with results_folder(out, request=request, inputs=inputs, force=force, names=[_WEIGHTS]) as folder, show_progress():
+    checkpoints = out / f".checkpoints-{zlib.crc32(repr(request).encode()):08x}"
+    destination = results_folder(out, request=request, inputs=[pictures, like], force=force, names=[WEIGHTS_NAME])
+    with destination as folder, show_progress():
         grey, notes = read_pictures(pictures, scanner.shape, key=key, limit=samples)
         decoder = scattering.train(grey, scanner, checkpoints=checkpoints, device=device, **dict(recipe))
-        decoder.save(folder / _WEIGHTS)
+        decoder.save(folder / WEIGHTS_NAME)
         found = {"pictures": len(grey), "parameters": sum(weight.numel() for weight in decoder.network.parameters())}
         summary = write_summary(
             folder, {**dict(recipe), **dict(decoder.architecture), **describe(scanner), **found, "notes": notes}
@@ -168,10 +165,11 @@ def reconstruct(
     from taskscope import scattering
     from taskscope.core.arrays import as_tensor
     from taskscope.core.devices import choose_device
-    from taskscope.io.results import results_folder, write_summary
-    from taskscope.scattering.preview import RECONSTRUCTION_NAMES, summarise, write_reconstruction
+    from taskscope.io.destinations import results_folder
+    from taskscope.io.results import write_summary
+    from taskscope.scattering.output import MEASUREMENT_NAME, RECONSTRUCTION_NAMES, WEIGHTS_NAME, write_reconstruction
 
-    file, weights = _within(file, _MEASUREMENT), weights and _within(weights, _WEIGHTS)
+    file, weights = file_in(file, MEASUREMENT_NAME), weights and file_in(weights, WEIGHTS_NAME)
     fitting = {"penalty": penalty, "strength": strength, "iterations": iterations}
     settings: dict[str, Any] = {"method": method, "absorbing": absorbing, "allow_mismatch": allow_mismatch}
     settings |= {name: value for name, value in fitting.items() if value is not None}
@@ -184,8 +182,7 @@ def reconstruct(
         # The summary carries these warnings.
         with show_progress(), warnings.catch_warnings(action="ignore", category=scattering.PoorFitWarning):
             result = scattering.reconstruct(measurement, weights=weights, **settings)
-        write_reconstruction(folder, result)
-        summary = write_summary(folder, {"settings": settings, **summarise(result)})
+        summary = write_summary(folder, {"settings": settings, **write_reconstruction(folder, result)})
     print_summary(summary, as_json=as_json, out=out)
 
 
@@ -199,8 +196,3 @@ def _ring(wavelengths_m: list[float] | None, plane_waves: bool, background: floa
         background_permittivity=background,
         **ring,
     )
-
-
-def _within(path: Path, name: str) -> Path:
-    """A file, given by its own name or by that of the folder that another command wrote."""
-    return path / name if path.is_dir() else path

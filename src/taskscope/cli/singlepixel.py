@@ -13,7 +13,7 @@ from taskscope.core.errors import InputError
 from taskscope.core.progress import show_progress
 
 if TYPE_CHECKING:
-    from taskscope.singlepixel import Patterns, Prior, Reconstruction, Run
+    from taskscope.singlepixel import Patterns, Prior
 
 app = new_app("Sample and reconstruct with Hadamard patterns.")
 
@@ -47,21 +47,19 @@ def fit(
 ) -> None:
     """Learn a prior and a sampler from training pictures."""
     from taskscope import singlepixel
-    from taskscope.io.guards import resolve_source
-    from taskscope.io.results import results_folder, write_summary
-    from taskscope.singlepixel.files import MANIFEST_NAME, PRIOR_NAME, read_training_tiles
-    from taskscope.singlepixel.preview import preview_prior
+    from taskscope.io.destinations import results_folder
+    from taskscope.io.results import write_summary
+    from taskscope.singlepixel.files import read_training_tiles
+    from taskscope.singlepixel.output import FIT_NAMES, write_fit
 
     shape = _shape(size, "--size")
     settings = {"order": order, "ratio": ratio, "key": key, "limit": limit, "bandwidth": bandwidth, "seed": seed}
-    request, names = {"command": "single-pixel fit", "size": shape, **settings}, [PRIOR_NAME, MANIFEST_NAME]
-    with results_folder(out, request=request, inputs=[resolve_source(images)], force=force, names=names) as folder:
+    request = {"command": "single-pixel fit", "size": shape, **settings}
+    with results_folder(out, request=request, inputs=[images], force=force, names=FIT_NAMES) as folder:
         tiles, notes = read_training_tiles(images, shape, key=key, limit=limit)
         prior = singlepixel.fit_prior(tiles, bandwidth=bandwidth)
         chosen = singlepixel.patterns(shape or tiles.shape[1:], order, ratio, prior=prior, seed=seed)
-        singlepixel.save_prior(folder / PRIOR_NAME, prior)
-        singlepixel.save_patterns(folder / MANIFEST_NAME, chosen)
-        preview_prior(folder / "preview.png", prior, chosen)
+        write_fit(folder, prior, chosen)
         found = {"tiles": len(tiles), "compressive_ratio": singlepixel.compressive_ratio(tiles).mean()}
         summary = write_summary(folder, {**settings, **chosen.describe(), **found, "notes": notes})
     print_summary(summary, as_json=as_json, out=out)
@@ -117,26 +115,21 @@ def simulate(
     from taskscope import singlepixel
     from taskscope.core.devices import choose_device
     from taskscope.core.resize import resize
+    from taskscope.io.destinations import results_folder
     from taskscope.io.images import read_picture
-    from taskscope.io.results import results_folder, write_summary, write_tiff
-    from taskscope.singlepixel.files import MANIFEST_NAME
-    from taskscope.singlepixel.preview import preview_run
-    from taskscope.singlepixel.runs import write_run
+    from taskscope.io.results import write_summary
+    from taskscope.singlepixel.output import SIMULATION_NAMES, write_simulation
 
     sample = torch.from_numpy(read_picture(image)).to(choose_device(device))
     shape = _shape(size, "--size") or (None if manifest else (sample.shape[1], sample.shape[2]))
     chosen = _choose(shape, order, ratio, _prior(prior_file), manifest, seed)
     if sample.shape[1:] != chosen.shape:
         sample = resize(sample, chosen.shape, "bicubic").clamp(0, 1)
-    settings = {**chosen.describe(), "photons": photons, "read_noise_electrons": read_noise_electrons, "seed": seed}
+    noise: dict[str, Any] = {"photons": photons, "read_noise_electrons": read_noise_electrons, "seed": seed}
+    settings = chosen.describe() | noise
     request, inputs = {"command": "single-pixel simulate", **settings}, [image, *_inputs(prior_file, manifest)]
-    with results_folder(out, request=request, inputs=inputs, force=force, names=["readings.csv"]) as folder:
-        noise: dict[str, Any] = {"photons": photons, "read_noise_electrons": read_noise_electrons, "seed": seed}
-        readings = singlepixel.simulate(sample.double(), chosen, **noise)
-        write_run(folder / "readings.csv", readings)
-        singlepixel.save_patterns(folder / MANIFEST_NAME, chosen)
-        write_tiff(folder / "sample.tif", sample)
-        preview_run(folder / "preview.png", "Sample", sample, readings)
+    with results_folder(out, request=request, inputs=inputs, force=force, names=SIMULATION_NAMES) as folder:
+        write_simulation(folder, sample, singlepixel.simulate(sample.double(), chosen, **noise))
         summary = write_summary(folder, {**settings, "channels": len(sample)})
     print_summary(summary, as_json=as_json, out=out)
 
@@ -168,13 +161,15 @@ def reconstruct(
     """Turn a file of readings into an image."""
     from taskscope import singlepixel
     from taskscope.core.devices import choose_device
-    from taskscope.io.results import results_folder, write_summary, write_tiff
-    from taskscope.singlepixel.files import MANIFEST_NAME, file_in
-    from taskscope.singlepixel.preview import preview_run
+    from taskscope.io.destinations import results_folder
+    from taskscope.io.paths import file_in
+    from taskscope.io.results import write_summary
+    from taskscope.singlepixel.files import MANIFEST_NAME
+    from taskscope.singlepixel.output import READINGS_NAME, RECONSTRUCTION_NAMES, remarks, write_reconstruction
 
     if pixel_um is not None and not 0 < pixel_um < math.inf:
         raise InputError(f"--pixel-um is {pixel_um:g}, but it should be above 0.")
-    file, place, prior = file_in(readings, "readings.csv"), choose_device(device), _prior(prior_file)
+    file, place, prior = file_in(readings, READINGS_NAME), choose_device(device), _prior(prior_file)
     if manifest is None and not (size and order) and not (manifest := file.with_name(MANIFEST_NAME)).exists():
         raise InputError("Say which patterns were shown: give --manifest, or both --size and --order.")
     shown = _choose(_shape(size, "--size"), order, None, prior, manifest, seed)
@@ -183,33 +178,14 @@ def reconstruct(
     options: dict[str, Any] = {"noise": noise, "correct_drift": correct_drift, "skip_dropouts": skip_dropouts}
     settings = {**shown[: used.count].describe(), "paired": used.paired, **options, "pixel_um": pixel_um, "seed": seed}
     request = {"command": "single-pixel reconstruct", "read": [layout, key, dark], "method": method, **settings}
-    inputs, names = [file, *_inputs(prior_file, manifest)], ["image.tif", "preview.png"]
-    with results_folder(out, request=request, inputs=inputs, force=force, names=names) as folder, show_progress():
+    inputs = [file, *_inputs(prior_file, manifest)]
+    destination = results_folder(out, request=request, inputs=inputs, force=force, names=RECONSTRUCTION_NAMES)
+    with destination as folder, show_progress():
         result = singlepixel.reconstruct(used, method, prior=prior, **options)
-        write_tiff(folder / "image.tif", result.image, pixel_size=pixel_um)
-        preview_run(folder / "preview.png", f"Reconstruction ({result.method})", result.image, used, pixel_um)
-        summary = write_summary(folder, {**settings, **_findings(result, run, ratio, manifest)})
+        found = write_reconstruction(folder, result, used, pixel_um)
+        said = remarks(run, ratio, has_manifest=manifest is not None, converged=result.converged)
+        summary = write_summary(folder, settings | found | said)
     print_summary(summary, as_json=as_json, out=out)
-
-
-def _findings(result: "Reconstruction[Any]", run: "Run", ratio: float | None, manifest: Path | None) -> dict[str, Any]:
-    notes, warnings, count, shown = list(run.notes), [], run.readings.count, run.readings.patterns
-    if manifest and count < len(shown):
-        warnings.append(
-            f"The run has {count:,} of the manifest's {len(shown):,} patterns. "
-            "It was taken to have stopped early; if it didn't, this is the wrong manifest."
-        )
-    if ratio is not None and count + 1 < ratio * shown.pixels:
-        notes.append(f"The run ends at the ratio {count / shown.pixels:.3g}, so all of it was used.")
-    if not result.converged:
-        warnings.append("The solver stopped before it converged: see history in summary.json.")
-    found = {name: getattr(result, name) for name in ("method", "converged", "noise", "drift", "dropouts")}
-    return {
-        **found,
-        "history": result.history.reshape(-1, result.history.shape[-1]),
-        "notes": notes,
-        "warnings": warnings,
-    }
 
 
 def _shape(text: str | None, option: str) -> tuple[int, int] | None:
@@ -227,7 +203,8 @@ def _prior(path: Path | None) -> "Prior | None":
 
 
 def _inputs(prior: Path | None, manifest: Path | None) -> list[Path | None]:
-    from taskscope.singlepixel.files import MANIFEST_NAME, PRIOR_NAME, file_in
+    from taskscope.io.paths import file_in
+    from taskscope.singlepixel.files import MANIFEST_NAME, PRIOR_NAME
 
     return [prior and file_in(prior, PRIOR_NAME), manifest and file_in(manifest, MANIFEST_NAME)]
 

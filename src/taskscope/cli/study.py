@@ -25,7 +25,7 @@ def init(
     force: Force = False,
 ) -> None:
     """Write a commented study file for these images."""
-    from taskscope.io.results import result_file
+    from taskscope.io.destinations import result_file
     from taskscope.study.template import starter_study
 
     text, notes = starter_study(source, out.parent)

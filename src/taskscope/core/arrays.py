@@ -23,8 +23,9 @@ def as_tensor(values: Any, name: str = "the array") -> torch.Tensor:
     if array.dtype.kind not in "buifc":
         raise InputError(f"Expected numbers in {name}, found {array.dtype}. Pass a NumPy array or a tensor.")
     # PyTorch takes neither a foreign byte order, nor read-only memory, nor negative strides.
-    array = np.require(array, array.dtype.newbyteorder("="), ["W", "A"])
-    return torch.from_numpy(array.copy() if any(stride < 0 for stride in array.strides) else array)
+    if not (array.flags.behaved and array.dtype.isnative) or min(array.strides, default=0) < 0:
+        array = array.astype(array.dtype.newbyteorder("="))
+    return torch.from_numpy(array)
 
 
 def as_float(values: Any, name: str = "the images") -> torch.Tensor:

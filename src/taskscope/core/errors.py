@@ -22,3 +22,7 @@ def unknown_name(what: str, found: object, allowed: Iterable[str]) -> InputError
     nearest = get_close_matches(str(found).lower(), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return InputError(f"Unknown {what} {found!r}.{hint} Use one of: {', '.join(names)}.")
+
+
+class PoorFitWarning(UserWarning):
+    """A result was returned, but it explains the measurement worse than noise accounts for."""

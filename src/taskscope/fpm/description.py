@@ -12,8 +12,8 @@ from taskscope.core.settings import Settings
 from taskscope.fpm.instrument import Microscope
 from taskscope.fpm.led_table import read_led_table
 from taskscope.fpm.leds import Leds, Order, led_grid, led_rings
-from taskscope.io.guards import AnyPath
-from taskscope.io.tables import read_numbers
+from taskscope.io.number_tables import read_numbers
+from taskscope.io.paths import AnyPath
 from taskscope.io.text import read_toml
 
 # Ways to say one thing. Choosing one overrides the others from an earlier source.

@@ -10,13 +10,13 @@ from taskscope.fpm.windows_numba import (
     new_packed,
     new_transform,
     place,
-    read,
     thread_grain,
     transpose,
 )
 from taskscope.kernels import simd
 from taskscope.kernels.jit import inline, kernel
 from taskscope.kernels.simd import LANES, Floats, Indices
+from taskscope.kernels.simd_complex import read
 from taskscope.kernels.threads import run_in_parallel
 
 

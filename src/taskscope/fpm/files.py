@@ -14,8 +14,8 @@ from taskscope.fpm.formats import Stored, stored_setup
 from taskscope.fpm.instrument import Capture, Microscope
 from taskscope.fpm.led_table import read_exposures, read_led_table
 from taskscope.io.arrays import ARRAY_SUFFIXES, open_arrays
-from taskscope.io.guards import AnyPath, existing
 from taskscope.io.images import read_picture
+from taskscope.io.paths import AnyPath, existing
 from taskscope.io.stacks import Stack, open_stack
 
 _CHANNELS = ("red", 0.585), ("green", 0.495), ("blue", 0.0)

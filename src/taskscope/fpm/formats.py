@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from taskscope.core.arrays import as_tensor
 from taskscope.core.errors import InputError
+from taskscope.fpm.frames import intensities
 from taskscope.fpm.instrument import Capture
-from taskscope.fpm.readings import intensities
 from taskscope.io.arrays import Arrays
 from taskscope.io.atomic import atomic_path
-from taskscope.io.guards import AnyPath
+from taskscope.io.guards import require_format
+from taskscope.io.paths import AnyPath
 
 FORMAT_VERSION = 1
 # Directions alone fix no height. Any will do: calibration finds how fast they change across the field.
@@ -39,21 +40,16 @@ class Stored:
 
 def stored_setup(arrays: Arrays) -> Stored:
     """The layout is known by the name of its frames."""
-    for key, read in (("ptychogram", _ptylab), ("imlow_HDR", _hdr), ("I_low", _calibrated), ("lowSeq", _plain)):
+    for key, read in (("ptychogram", _ptylab), ("imlow_HDR", _hdr), ("I_low", _calibrated), ("lowSeq", None)):
         if (frames := arrays.find(key)) is not None:
-            stored = read(arrays)
+            stored = read(arrays) if read else Stored()
             stored.settings["key"] = frames.key
             return stored
     return Stored()
 
 
-def _plain(arrays: Arrays) -> Stored:
-    return Stored()
-
-
 def _ptylab(arrays: Arrays) -> Stored:
-    if _number(arrays, "taskscope_format", FORMAT_VERSION) > FORMAT_VERSION:
-        raise InputError(f"{arrays.path} is from a newer taskscope, which has another format. Upgrade taskscope.")
+    require_format(_number(arrays, "taskscope_format", FORMAT_VERSION), FORMAT_VERSION, arrays.path)
     orientation = _number(arrays, "orientation", 0)
     if orientation not in range(8):
         raise InputError(f"orientation in {arrays.path} is {orientation:g}, but it should be a whole number, 0 to 7.")

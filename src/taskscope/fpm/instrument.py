@@ -72,6 +72,11 @@ def overlap(step_na: float, na: float) -> float:
     return 2 / math.pi * (math.acos(apart) - apart * math.sqrt(1 - apart**2))
 
 
+def require_upsample(upsample: object) -> None:
+    if not isinstance(upsample, int | np.integer) or upsample < 1:
+        raise InputError(f"upsample is {upsample!r}, but it should be a whole number, 1 or more.")
+
+
 def require_usable(microscope: Microscope) -> None:
     """Refuse LEDs that are too far apart to join up, or too close to differ."""
     leds = microscope.leds

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskscope.core.errors import InputError
-from taskscope.io.guards import AnyPath
-from taskscope.io.tables import Table, read_number_table, read_table
+from taskscope.io.number_tables import read_number_table
+from taskscope.io.paths import AnyPath
+from taskscope.io.tables import Table, read_table
 
 _ROW, _COLUMN, _HEIGHT = ("row", "y"), ("col", "column", "x"), ("height", "z")
 _EXPOSURE = "exposure", "exposure_ms", "exposure_s", "exposure_us", "exposure_time"

@@ -12,35 +12,38 @@ import torch
 from taskscope.core.errors import InputError
 from taskscope.fpm.colour import merge_colour
 from taskscope.fpm.instrument import Capture
-from taskscope.fpm.preview import panels
+from taskscope.fpm.preview import reconstruction_panels
 from taskscope.fpm.refocusing import propagate
 from taskscope.fpm.result import Reconstruction
-from taskscope.io.guards import existing_file, reading
+from taskscope.io.guards import reading
 from taskscope.io.images import write_image
+from taskscope.io.paths import existing_file
 from taskscope.io.preview import Picture, write_preview
 from taskscope.io.results import write_tiff
 from taskscope.io.tables import write_csv
 from taskscope.io.text import read_text
 
-FIELD_FILES = "amplitude.tif", "phase.tif"
-RESULT_FILES = (*FIELD_FILES, "preview.png", "leds*.csv", "pupil*.npy", "colour.png")
+FIELD_NAMES = "amplitude.tif", "phase.tif"
+RECONSTRUCTION_NAMES = (*FIELD_NAMES, "preview.png", "leds*.csv", "pupil*.npy", "colour.png")
 _COLOURS = "red", "green", "blue"
 
 
-def write_results(folder: Path, captures: Sequence[Capture], results: Sequence[Reconstruction]) -> dict[str, Any]:
+def write_reconstruction(
+    folder: Path, captures: Sequence[Capture], results: Sequence[Reconstruction]
+) -> dict[str, Any]:
     """Write one reconstruction, or three as the channels of a colour one, and return what the summary should say."""
     pairs = sorted(zip(captures, results, strict=True), key=lambda pair: -pair[0].microscope.wavelength_um)
     pixel_um = results[0].pixel_um
     if len(pairs) == 1:
         write_tiff(folder / "amplitude.tif", results[0].amplitude, pixel_size=pixel_um)
         write_tiff(folder / "phase.tif", results[0].phase, pixel_size=pixel_um)
-        write_preview(folder / "preview.png", panels(*pairs[0]))
+        write_preview(folder / "preview.png", reconstruction_panels(*pairs[0]))
         return _write_optics(folder, "", *pairs[0])
     picture = np.asarray(merge_colour(results))
     write_image(folder / "colour.png", (255 * picture).round().astype(np.uint8))
     write_tiff(folder / "amplitude.tif", np.stack([result.amplitude for _, result in pairs]), pixel_size=pixel_um)
     write_tiff(folder / "phase.tif", np.stack([result.phase for _, result in pairs]), pixel_size=pixel_um)
-    sheet = [panel for pair in pairs for panel in panels(*pair)]
+    sheet = [panel for pair in pairs for panel in reconstruction_panels(*pair)]
     write_preview(folder / "preview.png", [*sheet, Picture("Colour", picture, pixel_um, limits=(0, 1))], columns=6)
     channels = [_write_optics(folder, f"_{colour}", *pair) for colour, pair in zip(_COLOURS, pairs, strict=True)]
     summary = {key: [channel[key] for channel in channels] for key in channels[0]}
@@ -83,7 +86,7 @@ def write_refocused(folder: Path, source: Path, distance_um: float, device: torc
         if not {"wavelength_um", "result_pixel_um"} <= summary.keys():
             raise InputError(f"{source} is not a folder that `taskscope fpm reconstruct` wrote. Name one that it did.")
         wavelengths_um, pixel_um = np.ravel(summary["wavelength_um"]), float(np.ravel(summary["result_pixel_um"])[0])
-        field = torch.polar(*(torch.from_numpy(tifffile.imread(existing_file(source / name))) for name in FIELD_FILES))
+        field = torch.polar(*(torch.from_numpy(tifffile.imread(existing_file(source / name))) for name in FIELD_NAMES))
         channels = field.view(len(wavelengths_um), *field.shape[-2:])
     for channel, wavelength_um in zip(channels, wavelengths_um.tolist(), strict=True):
         channel.copy_(propagate(channel.to(device), distance_um, wavelength_um, pixel_um))

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from taskscope.core.arrays import as_tensor
+from taskscope.fpm.frames import intensities
 from taskscope.fpm.instrument import Capture, Microscope
-from taskscope.fpm.readings import intensities
 from taskscope.fpm.result import Reconstruction
 from taskscope.fpm.windows import resize_spectrum
 from taskscope.io.preview import Curve, Picture
@@ -15,7 +15,7 @@ from taskscope.io.preview import Curve, Picture
 _COVERAGE_PX = 241
 
 
-def panels(capture: Capture, result: Reconstruction) -> list[Picture | Curve]:
+def reconstruction_panels(capture: Capture, result: Reconstruction) -> list[Picture | Curve]:
     """A raw frame, amplitude and phase; then the spectrum's coverage, the pupil and the residual."""
     microscope = result.microscope
     central = int(microscope.leds.centre_outwards()[0])

@@ -10,12 +10,12 @@ import torch
 
 from taskscope.core.arrays import as_tensor, like, require_finite
 from taskscope.core.devices import choose_device
-from taskscope.core.errors import InputError, unknown_name
-from taskscope.fpm.instrument import Capture, Microscope, require_usable
-from taskscope.fpm.options import Options
+from taskscope.core.errors import InputError, PoorFitWarning, unknown_name
+from taskscope.fpm.auto.options import Options
+from taskscope.fpm.frames import check_frames, intensities, require_real
+from taskscope.fpm.instrument import Capture, Microscope, require_upsample, require_usable
 from taskscope.fpm.projection import project
-from taskscope.fpm.readings import intensities, open_readings, require_real
-from taskscope.fpm.result import PoorFitWarning, Reconstruction
+from taskscope.fpm.result import Reconstruction, stack_histories
 
 METHODS = "auto", "projection"
 MAX_FIELD_PIXELS = 1 << 30
@@ -76,8 +76,7 @@ def reconstruct(
 def _checked_upsample(capture: Capture, upsample: int | None) -> int:
     if upsample is None:
         upsample = default_upsample(capture.microscope)
-    if not isinstance(upsample, int | np.integer) or upsample < 1:
-        raise InputError(f"upsample is {upsample!r}, but it should be a whole number, 1 or more.")
+    require_upsample(upsample)
     if (pixels := math.prod(capture.frame_shape) * int(upsample) ** 2) > MAX_FIELD_PIXELS:
         raise InputError(
             f"At upsample {upsample} the result would have {pixels:,} pixels, and the limit is {MAX_FIELD_PIXELS:,}. "
@@ -106,8 +105,8 @@ def _project(capture: Capture, iterations: int, upsample: int, device: torch.dev
 def _auto(
     capture: Capture, options: Options, iterations: int | None, upsample: int, device: torch.device
 ) -> Reconstruction:
-    from taskscope.fpm.auto import reconstruct_auto
-    from taskscope.fpm.measured_pupil import spanning_aperture
+    from taskscope.fpm.auto.measured_pupil import spanning_aperture
+    from taskscope.fpm.auto.whole_field import reconstruct_auto
 
     if min(capture.frame_shape) < _SMALLEST_FRAME or len(capture.microscope.leds) < 3:
         raise InputError(
@@ -119,19 +118,17 @@ def _auto(
     for index in np.ndindex(*capture.frames.shape[:-3]):
         with (
             torch.no_grad(),
-            open_readings(capture, capture.frames[index] if index else capture.frames, device) as readings,
+            check_frames(capture, capture.frames[index] if index else capture.frames, device) as checked,
         ):
-            results.append(reconstruct_auto(readings, options, measured, iterations, upsample))
+            results.append(reconstruct_auto(checked, options, measured, iterations, upsample))
     return results[0] if len(results) == 1 else _stacked(results, capture.microscope)
 
 
 def _stacked(results: list[Any], stated: Microscope) -> Reconstruction:
-    """Shorter histories keep their last value."""
-    passes = torch.arange(max(len(result.history) for result in results))
     return Reconstruction(
         torch.stack([result.field for result in results]),
         torch.stack([result.pupil for result in results]),
-        torch.stack([result.history[passes.clamp(max=len(result.history) - 1)] for result in results]),
+        stack_histories([result.history for result in results]),
         all(result.converged for result in results),
         stated,
         results[0].upsample,

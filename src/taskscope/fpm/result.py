@@ -1,5 +1,6 @@
 """What a reconstruction returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +9,6 @@ import torch
 from taskscope.core.arrays import Array
 from taskscope.core.errors import InputError
 from taskscope.fpm.instrument import Microscope
-
-
-class PoorFitWarning(UserWarning):
-    """A result was returned, but its geometry explains the frames badly."""
 
 
 @dataclass(frozen=True)
@@ -85,3 +82,9 @@ class Reconstruction:
     @property
     def pixel_um(self) -> float:
         return self.microscope.pixel_um / self.upsample
+
+
+def stack_histories(histories: Sequence[torch.Tensor]) -> torch.Tensor:
+    """(solve, pass). A solve that has finished keeps its last residual."""
+    passes = torch.arange(max(map(len, histories)))
+    return torch.stack([history[passes.clamp(max=len(history) - 1)] for history in histories])

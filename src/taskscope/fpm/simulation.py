@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from taskscope.core.arrays import Array, as_float, like, require_finite
@@ -13,7 +12,7 @@ from taskscope.core.devices import batch_size
 from taskscope.core.errors import InputError
 from taskscope.core.noise import Noise, detect
 from taskscope.fpm.exposure import expose
-from taskscope.fpm.instrument import Capture, Microscope
+from taskscope.fpm.instrument import Capture, Microscope, require_upsample
 from taskscope.fpm.leds import require_within
 from taskscope.fpm.pupil import ZERNIKE_NAMES, defocus_phase, zernike_modes
 from taskscope.fpm.windows import Windows, cut_spectrum, new_frames, to_spectrum, within_rim
@@ -109,8 +108,7 @@ def _frame_shape(fields: torch.Tensor, upsample: int) -> tuple[int, int]:
     shape = tuple(fields.shape)
     if len(shape) < 2 or 0 in shape:
         raise InputError(f"The objects have the shape {shape}, but it should be (..., H, W), with no empty axis.")
-    if not isinstance(upsample, int | np.integer) or upsample < 1:
-        raise InputError(f"upsample is {upsample!r}, but it should be a whole number, 1 or more.")
+    require_upsample(upsample)
     if shape[-2] % upsample or shape[-1] % upsample:
         remedy = "Move the colour axis before the rows." if shape[-1] == 3 else "Crop them, or change upsample."
         raise InputError(

@@ -4,13 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 
 from taskscope.fpm.sweep import TINY, UNKNOWN, Sums, Views
 from taskscope.fpm.windows_numba import (
-    Complex,
     Transform,
     as_floats,
     load_band,
@@ -18,16 +14,14 @@ from taskscope.fpm.windows_numba import (
     new_packed,
     new_transform,
     place,
-    read,
     return_band,
     thread_grain,
-    times,
     transpose,
-    write,
 )
 from taskscope.kernels import fft_any_size, simd
 from taskscope.kernels.jit import inline, kernel, routine
 from taskscope.kernels.simd import LANES, Floats, Indices, Vector
+from taskscope.kernels.simd_complex import Complex, read, times, write
 from taskscope.kernels.threads import run_in_parallel
 
 _ONES = np.ones(LANES, np.float32)
@@ -107,50 +101,6 @@ def sweep(
     return Sums(sums, of_pupil[:, 0], of_pupil[:, 1].real) if pupil_sums else Sums(sums, None, None)
 
 
-@simd.primitive
-def _load_first(typing: Any, array: Any, offset: Any, count: Any) -> Any:
-    """Read at most `count` lanes from memory, and make the rest zero."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
-        lanes = ir.VectorType(cgutils.int32_t, LANES)
-        limit = builder.insert_element(lanes(ir.Undefined), values[2], cgutils.int32_t(0))
-        mask = builder.icmp_signed("<", lanes(list(range(LANES))), builder.shuffle_vector(limit, limit, lanes(None)))
-        zeros = ir.VectorType(ir.FloatType(), LANES)(None)
-        arguments = [builder.bitcast(address, zeros.type.as_pointer()), cgutils.int32_t(4), mask, zeros]
-        declared = ir.FunctionType(zeros.type, [argument.type for argument in arguments])
-        name = f"llvm.masked.load.v{LANES}f32.p0"
-        return builder.call(cgutils.get_or_insert_function(builder.module, declared, name), arguments)
-
-    return simd.VectorType(types.float32)(array, types.intp, types.int32), generate
-
-
-@simd.primitive
-def _prefetch(typing: Any, array: Any, offset: Any) -> Any:
-    """Start to bring an element into the second-level cache."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
-        arguments = [builder.bitcast(address, cgutils.voidptr_t), *map(cgutils.int32_t, (0, 2, 1))]
-        declared = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        builder.call(cgutils.get_or_insert_function(builder.module, declared, "llvm.prefetch.p0"), arguments)
-        return context.get_dummy_value()
-
-    return types.void(array, types.intp), generate
-
-
-@simd.primitive
-def _inverse_sqrt(typing: Any, vector: Any) -> Any:
-    """Free to use the processor's estimate and a Newton step, which beat a root and a division."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        shape, flags = values[0].type, ("afn", "arcp", "contract", "ninf", "nsz", "reassoc")
-        root = cgutils.get_or_insert_function(builder.module, ir.FunctionType(shape, [shape]), f"llvm.sqrt.v{LANES}f32")
-        return builder.fdiv(shape([1.0] * LANES), builder.call(root, values, fastmath=flags), flags=flags)
-
-    return vector(vector), generate
-
-
 @inline
 def _add_product(total: Floats, at: int, gap: int, conjugated: Complex, other: Complex, weight: Any) -> None:
     real, imag = read(total, at, gap)
@@ -197,11 +147,11 @@ def _compare_bands(
     """Replace each band's field by field x (target / predicted - 1), and add to the frame's three sums."""
     bands, (height, width) = transform.bands, measured.shape
     (squared, gain, background), (squares, products, ratios) = scalars, sums
-    overhang = UNKNOWN * (1 - _load_first(_ONES, 0, width - first_column))
+    overhang = UNKNOWN * (1 - simd.load_first(_ONES, 0, width - first_column))
     for row in range(height):
         # A band crosses the frame's rows, a pattern that the processor doesn't foresee.
-        _prefetch(upcoming, first_column * height + row * LANES)
-        target = _load_first(measured, row * width + first_column, width - first_column)
+        simd.prefetch(upcoming, first_column * height + row * LANES)
+        target = simd.load_first(measured, row * width + first_column, width - first_column)
         target = gain * (simd.sqrt(simd.maximum(target, 0.0)) if squared else target) + overhang
         at = transform.row_slots[row]
         real, imag = read(bands, at, LANES)
@@ -209,7 +159,7 @@ def _compare_bands(
         for lit in others:
             other = read(bands[lit], at, LANES)
             power += other[0] * other[0] + other[1] * other[1]
-        inverse = _inverse_sqrt(power)
+        inverse = simd.inverse_sqrt(power)
         predicted = power * inverse
         error = simd.absolute(target) - predicted
         error = simd.where_less(target, 0.0, simd.maximum(error, 0.0), error)

@@ -19,9 +19,8 @@ from numpy.typing import NDArray
 from taskscope.kernels import fft, fft_any_size, simd
 from taskscope.kernels.fft import POINT
 from taskscope.kernels.jit import inline, routine
-from taskscope.kernels.simd import LANES, Floats, Indices, Vector, aligned_zeros, load, store
-
-Complex = tuple[Vector, Vector]
+from taskscope.kernels.simd import LANES, Floats, Indices, aligned_zeros
+from taskscope.kernels.simd_complex import read, times, write
 
 
 class Transform(NamedTuple):
@@ -94,23 +93,6 @@ def transpose(source: Floats, target: Floats, rows: int, columns: int) -> None:
 def place(packed: Floats, corner: Indices) -> int:
     """Where a (row, column) lies in a packed spectrum."""
     return int(corner[0] + 2 * corner[1] * packed.shape[1])
-
-
-@inline
-def read(values: Floats, at: int, gap: int) -> Complex:
-    """The complex vector whose imaginary part lies `gap` floats after its real part."""
-    return load(values, at), load(values, at + gap)
-
-
-@inline
-def write(values: Floats, at: int, gap: int, value: Complex) -> None:
-    store(values, at, value[0])
-    store(values, at + gap, value[1])
-
-
-@inline
-def times(left: Complex, right: Complex) -> Complex:
-    return left[0] * right[0] - left[1] * right[1], left[0] * right[1] + left[1] * right[0]
 
 
 @inline

@@ -16,16 +16,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from taskscope.core.errors import InputError
-from taskscope.io.guards import (
-    MAX_LOADED_BYTES,
-    MAX_UNPACKED_BYTES,
-    AnyPath,
-    existing_file,
-    listed,
-    reading,
-    require_at_most,
-    require_unpackable,
-)
+from taskscope.core.wording import listed
+from taskscope.io.guards import MAX_LOADED_BYTES, MAX_UNPACKED_BYTES, reading, require_at_most, require_unpackable
+from taskscope.io.paths import AnyPath, existing_file
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".mat", ".h5", ".hdf5", ".hdf")
 # A compressed array larger than this is unpacked into a temporary file instead of memory.

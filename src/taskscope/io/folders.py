@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from taskscope.core.errors import InputError
-from taskscope.io.guards import MAX_FILES, counted, listed, reading, require_at_most, require_unpackable
+from taskscope.core.wording import counted, listed
+from taskscope.io.guards import MAX_FILES, reading, require_at_most, require_unpackable
 
 RESULT_RECORD = ".taskscope.json"
 IMAGE_SUFFIXES = (

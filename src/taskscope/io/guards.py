@@ -1,17 +1,10 @@
-"""What every reader does about a file that is missing, damaged or too large."""
+"""What every reader does about a file that is damaged, too large or of another version."""
 
 import logging
-import os
-import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
-from pathlib import Path
-from typing import TypeAlias
 
-from taskscope.core.errors import InputError, TaskscopeError, unknown_name
-
-AnyPath: TypeAlias = str | os.PathLike[str]
+from taskscope.core.errors import InputError, TaskscopeError
 
 MAX_PIXELS = 250_000_000
 MAX_FRAMES = 100_000
@@ -26,39 +19,6 @@ MAX_UNPACKED_BYTES = 256 << 30
 # Real pictures never pack this well, so a large file that does is a mistake or a trap.
 _MAX_PACKING = 200
 _HARMLESS_BYTES = 1 << 30
-_NAMES_SHOWN = 5
-_BUILTIN = {"builtin:fashion-mnist": Path(__file__).parent / "bundled" / "fashion-mnist.npz"}
-
-
-def existing(path: AnyPath) -> Path:
-    """`path`, once it is known to exist."""
-    if not os.fspath(path).strip():
-        raise InputError("The path is empty. Name a file or a folder.")
-    found = Path(path).expanduser()
-    # An accent can be stored with its letter or apart from it, and both look the same.
-    for spelling in (found, *(Path(unicodedata.normalize(form, str(found))) for form in ("NFC", "NFD"))):
-        if spelling.exists():
-            return spelling
-    nearest = get_close_matches(found.name, [other.name for other in found.parent.glob("*")], n=1, cutoff=0.75)
-    remedy = f"Did you mean {found.parent / nearest[0]}?" if nearest else "Check the path."
-    raise InputError(f"There is no file or folder {found.absolute()}. {remedy}")
-
-
-def resolve_source(source: AnyPath) -> Path:
-    """The file or folder that a path or a bundled set's name stands for."""
-    name = str(source).lower()
-    if not name.startswith("builtin:"):
-        return existing(source)
-    if name not in _BUILTIN:
-        raise unknown_name("bundled set", str(source), _BUILTIN)
-    return _BUILTIN[name]
-
-
-def existing_file(path: AnyPath) -> Path:
-    found = existing(path)
-    if found.is_dir():
-        raise InputError(f"{found} is a folder, but a file is needed here. Name the file.")
-    return found
 
 
 @contextmanager
@@ -101,12 +61,7 @@ def require_unpackable(unpacked: int, packed: int, name: object, limit: int = MA
     require_at_most(unpacked, min(limit, max(_HARMLESS_BYTES, _MAX_PACKING * packed)), name, "bytes unpacked")
 
 
-def listed(names: Iterable[object]) -> str:
-    """The first few names, and how many more there are."""
-    texts = [str(name) for name in names]
-    more = len(texts) - _NAMES_SHOWN
-    return ", ".join(texts[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def require_format(found: float, known: int, name: object) -> None:
+    if found != known:
+        remedy = "Upgrade taskscope" if found > known else "Make it again"
+        raise InputError(f"{name} has format version {found:g}, and this taskscope reads {known}. {remedy}.")

@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from taskscope.core.errors import InputError, unknown_name
+from taskscope.core.wording import counted, listed
 from taskscope.io.atomic import atomic_path
 from taskscope.io.decoding import FORMAT_NAMES, decode
 from taskscope.io.folders import Folder
-from taskscope.io.guards import AnyPath, counted, existing, existing_file, listed
 from taskscope.io.levels import Levels, extremes, find_levels
+from taskscope.io.paths import AnyPath, existing, existing_file
 from taskscope.io.pixels import Decoded, describe_pixels, grey_or_rgb
 
 # The deepest whole numbers and the channel counts that each format holds. TIFF holds anything.

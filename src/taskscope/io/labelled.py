@@ -13,10 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskscope.core.errors import InputError
+from taskscope.core.wording import listed
 from taskscope.io.arrays import ARRAY_SUFFIXES, Arrays, LoadedArray, StoredArray, open_arrays
 from taskscope.io.folders import Folder, natural_key, open_tree
-from taskscope.io.guards import MAX_LOADED_BYTES, AnyPath, existing, listed, reading, require_unpackable, resolve_source
+from taskscope.io.guards import MAX_LOADED_BYTES, reading, require_unpackable
 from taskscope.io.labelling import SPLIT_SPELLINGS, Labelling, label_by_tables, label_tree, split_named
+from taskscope.io.paths import AnyPath, existing, resolve_source
 from taskscope.io.pictures import PictureSet
 from taskscope.io.sources import ArraySource, FileSource, Source
 

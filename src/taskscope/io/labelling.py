@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 
 from taskscope.core.errors import InputError
+from taskscope.core.wording import counted, listed
 from taskscope.io.decoding import FORMAT_NAMES
 from taskscope.io.folders import Folder, Listing, Zip, composed, is_image_name
-from taskscope.io.guards import counted, listed
 from taskscope.io.tables import Table, parse_table
 from taskscope.io.text import read_stream
 

@@ -15,8 +15,8 @@ from taskscope.core.errors import InputError
 from taskscope.io.arrays import ARRAY_SUFFIXES, Arrays, StoredArray, open_arrays
 from taskscope.io.decoding import FORMAT_NAMES
 from taskscope.io.folders import Folder, is_image_name, open_tree
-from taskscope.io.guards import AnyPath, resolve_source
 from taskscope.io.levels import Levels, describe_levels, shared_levels
+from taskscope.io.paths import AnyPath, resolve_source
 from taskscope.io.sources import ArraySource, FileSource, Source, Survey, digest
 
 _PICTURE_KEYS = ("x_train", "train_images", "train_x", "images", "x", "data")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskscope.io.atomic import atomic_path
-from taskscope.io.guards import AnyPath
+from taskscope.io.paths import AnyPath
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 
 from taskscope.core.errors import InputError
 from taskscope.core.progress import progress
+from taskscope.core.wording import counted, listed
 from taskscope.io.arrays import StoredArray
 from taskscope.io.atomic import atomic_path
 from taskscope.io.decoding import decode
 from taskscope.io.folders import Folder, Zip
-from taskscope.io.guards import MAX_FILES, MAX_PIXELS, counted, listed, reading, require_at_most
+from taskscope.io.guards import MAX_FILES, MAX_PIXELS, reading, require_at_most
 from taskscope.io.levels import extremes
 from taskscope.io.pixels import Decoded, grey_or_rgb
 from taskscope.io.threads import map_in_threads

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskscope.core.errors import InputError
-from taskscope.io.guards import counted, listed
+from taskscope.core.wording import counted, listed
 from taskscope.io.labelled import LabelledSet
 
 Indices: TypeAlias = NDArray[np.int64]

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from taskscope.core.errors import InputError
 from taskscope.io.arrays import ARRAY_SUFFIXES, Arrays, open_arrays
 from taskscope.io.decoding import TIFF_SIGNATURES
-from taskscope.io.guards import MAX_FRAMES, MAX_PIXELS, AnyPath, existing, require_at_most
+from taskscope.io.guards import MAX_FRAMES, MAX_PIXELS, require_at_most
 from taskscope.io.images import decode_file, find_images
+from taskscope.io.paths import AnyPath, existing
 from taskscope.io.pixels import describe_pixels
 from taskscope.io.threads import map_in_threads
 

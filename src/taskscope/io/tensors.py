@@ -10,7 +10,8 @@ from safetensors.torch import save
 
 from taskscope.core.errors import InputError
 from taskscope.io.atomic import atomic_path
-from taskscope.io.guards import AnyPath, existing_file, reading
+from taskscope.io.guards import reading, require_format
+from taskscope.io.paths import AnyPath, existing_file
 from taskscope.io.results import plain
 
 _HEADER = "taskscope"
@@ -41,7 +42,5 @@ def load_tensors(path: AnyPath, *, kind: str, version: int = 1) -> tuple[dict[st
         if header.get("kind") != kind:
             found = f"holds {header['kind']!r}" if "kind" in header else "was not written by taskscope"
             raise InputError(f"{path} {found}, but {kind!r} is needed here. Check the file's name.")
-        if header["format"] != version:
-            remedy = "Upgrade taskscope" if header["format"] > version else "Make the file again"
-            raise InputError(f"{path} has format version {header['format']}, and this one reads {version}. {remedy}.")
+        require_format(header["format"], version, path)
         return {name: file.get_tensor(name).clone() for name in file.keys()}, header["settings"]  # noqa: SIM118

@@ -6,7 +6,8 @@ import tomllib
 from typing import IO, Any
 
 from taskscope.core.errors import InputError
-from taskscope.io.guards import MAX_TEXT_BYTES, AnyPath, existing_file, require_at_most
+from taskscope.io.guards import MAX_TEXT_BYTES, require_at_most
+from taskscope.io.paths import AnyPath, existing_file
 
 UNREADABLE = "\N{REPLACEMENT CHARACTER}"
 """Stands for each byte that isn't Unicode. It does no harm in a title or a comment, and is refused in a value."""

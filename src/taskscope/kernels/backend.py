@@ -23,7 +23,7 @@ def choose_backend(*tensors: torch.Tensor) -> Backend:
         return "torch"
     if forced := _forced.get():
         return forced
-    if tensors[0].is_cpu:
+    if not tensors or tensors[0].is_cpu:
         return "numba"
     return "triton" if tensors[0].is_cuda and _has_triton() else "torch"
 

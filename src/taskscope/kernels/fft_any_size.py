@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 
 from taskscope.kernels import fft, simd
 from taskscope.kernels.jit import inline, routine
-from taskscope.kernels.simd import LANES, Floats, Indices
+from taskscope.kernels.simd import Floats, Indices
+from taskscope.kernels.simd_complex import read_point, times, write_point
 
 
-class Axis(NamedTuple):
+class AxisPlan(NamedTuple):
     """A line needs room for `plan.size` points, of which those beyond the axis's own size come back as zeros."""
 
     plan: fft.Plan
@@ -27,16 +28,16 @@ class Axis(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def axis(size: int) -> Axis:
+def axis(size: int) -> AxisPlan:
     if fft.is_fast_size(size):
-        return Axis(fft.plan(size), fft.slots(size), None)
+        return AxisPlan(fft.plan(size), fft.slots(size), None)
     length, places = 8 * fft.next_fast_size(-(-size // 4)), np.arange(size)
     chirp = np.exp(-1j * np.pi * (places**2 % (2 * size)) / size)
     response = np.zeros(length, complex)
     response[places] = response[-places] = chirp.conj()
     chirps = np.zeros((2, length), np.complex64)
     chirps[0, :size], chirps[1, fft.slots(length)] = chirp, np.fft.fft(response) / length
-    return Axis(fft.plan(length), places, chirps)
+    return AxisPlan(fft.plan(length), places, chirps)
 
 
 @inline
@@ -68,7 +69,5 @@ def _convolve(line: Floats, plan: fft.Plan, chirps: NDArray[np.complex64], sign:
 def _multiply(line: Floats, factors: NDArray[np.complex64], sign: np.float32) -> None:
     """By the factors, or with a negative sign by their conjugates."""
     for point in range(len(factors)):
-        at, cosine, sine = point * fft.POINT, factors[point].real, sign * factors[point].imag
-        real, imag = simd.load(line, at), simd.load(line, at + LANES)
-        simd.store(line, at, real * cosine - imag * sine)
-        simd.store(line, at + LANES, real * sine + imag * cosine)
+        at, factor = point * fft.POINT, (simd.splat(factors[point].real), simd.splat(sign * factors[point].imag))
+        write_point(line, at, times(read_point(line, at), factor))

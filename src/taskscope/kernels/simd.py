@@ -33,6 +33,7 @@ from taskscope.kernels.simd_llvm import (
     is_float,
     lane_count,
     lanewise,
+    shuffle,
     sized_primitive,
     transposed,
 )
@@ -79,6 +80,31 @@ def load_lanes(typing: Any, array: Any, offset: Any, lanes: Any) -> Any:
         return builder.load(address, align=1)
 
     return VectorType(array.dtype, count)(array, offset, lanes), generate
+
+
+@sized_primitive
+def gather(typing: Any, array: Any, start: Any, offsets: Any, at: Any, count: Any) -> Any:
+    """`count` vectors: lane j of vector k is the element `start + offsets[at + j] + k`.
+
+    A lane's elements come in one plain load. That beats the gather instruction of most processors.
+    """
+    neighbours, vector = lane_count(count), VectorType(array.dtype)
+    result = types.UniTuple(vector, neighbours)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data, places = (context.make_array(signature.args[k])(context, builder, values[k]).data for k in (0, 2))
+        data, places = builder.gep(data, [values[1]]), builder.gep(places, [values[3]])
+        word = ir.IntType(neighbours * array.dtype.bitwidth)
+        words = ir.VectorType(word, LANES)(ir.Undefined)
+        for lane in range(LANES):
+            address = builder.gep(data, [builder.load(cgutils.gep_inbounds(builder, places, lane))])
+            loaded = builder.load(builder.bitcast(address, word.as_pointer()), align=1)
+            words = builder.insert_element(words, loaded, cgutils.int32_t(lane))
+        mixed = builder.bitcast(words, context.get_value_type(VectorType(array.dtype, neighbours * LANES)))
+        lanes = (list(range(k, neighbours * LANES, neighbours)) for k in range(neighbours))
+        return context.make_tuple(builder, result, [shuffle(builder, mixed, mixed, each) for each in lanes])
+
+    return result(array, types.intp, offsets, types.intp, count), generate
 
 
 @primitive
@@ -165,6 +191,59 @@ def where_less(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) ->
         return builder.select(compare(builder, vector, "<", left, right), then, otherwise)
 
     return lanewise(emit, left, right, then, otherwise)
+
+
+@primitive
+def load_first(typing: Any, array: Any, offset: Any, count: Any) -> Any:
+    """Read at most `count` lanes from memory, and make the rest zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
+        lanes = ir.VectorType(cgutils.int32_t, LANES)
+        limit = builder.insert_element(lanes(ir.Undefined), values[2], cgutils.int32_t(0))
+        mask = builder.icmp_signed("<", lanes(list(range(LANES))), builder.shuffle_vector(limit, limit, lanes(None)))
+        zeros = ir.VectorType(ir.FloatType(), LANES)(None)
+        arguments = [builder.bitcast(address, zeros.type.as_pointer()), cgutils.int32_t(4), mask, zeros]
+        declared = ir.FunctionType(zeros.type, [argument.type for argument in arguments])
+        name = f"llvm.masked.load.v{LANES}f32.p0"
+        return builder.call(cgutils.get_or_insert_function(builder.module, declared, name), arguments)
+
+    return VectorType(types.float32)(array, types.intp, types.int32), generate
+
+
+@primitive
+def inverse_sqrt(typing: Any, vector: Any) -> Any:
+    """Free to use the processor's estimate and a Newton step, which beat a root and a division."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        shape, flags = values[0].type, ("afn", "arcp", "contract", "ninf", "nsz", "reassoc")
+        root = cgutils.get_or_insert_function(builder.module, ir.FunctionType(shape, [shape]), f"llvm.sqrt.v{LANES}f32")
+        return builder.fdiv(shape([1.0] * LANES), builder.call(root, values, fastmath=flags), flags=flags)
+
+    return vector(vector), generate
+
+
+@primitive
+def shift_in(typing: Any, before: Any, vector: Any) -> Any:
+    """Each lane's left neighbour. Loading it from where it was just stored would stall."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(range(LANES - 1, 2 * LANES - 1)))
+        return builder.shuffle_vector(*values, lanes)
+
+    return vector(before, vector), generate
+
+
+@primitive
+def shift_out(typing: Any, vector: Any, after: Any) -> Any:
+    """Each lane's right neighbour."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.shuffle_vector(
+            *values, ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(range(1, LANES + 1)))
+        )
+
+    return vector(vector, after), generate
 
 
 def _extreme(relation: str) -> Callable[..., Any]:

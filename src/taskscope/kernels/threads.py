@@ -38,7 +38,7 @@ def run_in_parallel(work: Callable[[int, int], object], count: int, *, grain: in
 
     A thread gets at least `grain` items: waking one costs about 50 microseconds.
     """
-    threads = min(thread_count(), count // grain)
+    threads = min(thread_count(), count // grain) if count >= 2 * grain else 1
     if threads <= 1:
         work(0, count)
         return

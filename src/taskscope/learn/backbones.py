@@ -12,7 +12,7 @@ from torch import nn
 
 from taskscope.core.errors import InputError
 from taskscope.core.step import ImageShape
-from taskscope.io.guards import existing_file
+from taskscope.io.paths import existing_file
 from taskscope.learn.networks import NETWORKS
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -1,10 +1,8 @@
 """Build a classifier from a recipe, set up its training, and read pictures with it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -14,13 +12,13 @@ from torch.nn import functional
 from taskscope.core.arrays import as_float
 from taskscope.core.errors import InputError
 from taskscope.core.step import ImageShape
-from taskscope.io.guards import existing_file
+from taskscope.io.paths import existing_file
 from taskscope.learn.augmentation import augment
 from taskscope.learn.backbones import IMAGENET_DEVIATION, IMAGENET_MEAN, Backbone, load_backbone
 from taskscope.learn.networks import NETWORKS
 from taskscope.learn.onnx import OnnxModel
 from taskscope.learn.recipe import Recipe
-from taskscope.learn.training import Examples, Job
+from taskscope.learn.training import Examples, Job, has_bfloat16, seeded
 
 # Below this many pixels, converting to bfloat16 costs what its arithmetic saves.
 _BFLOAT16_FROM_PIXELS = 96 * 96
@@ -74,7 +72,7 @@ class Classifier(nn.Module):
 
 def build_classifier(recipe: Recipe, shape: ImageShape, classes: Sequence[str], seed: int = 0) -> Classifier:
     """The recipe's classifier for pictures of `shape`, on the CPU, in evaluation mode. Its scores follow `classes`."""
-    with _seeded(seed):
+    with seeded(seed):
         classifier = Classifier(_backbone(recipe, shape)).eval()
         try:
             width = classifier.width = classifier.read(torch.zeros(2, *shape), classifier.features).shape[1]
@@ -122,16 +120,6 @@ def training_job(
     return Job(classifier, (pictures, labels), loss, training, checkpoint, capture, keep_last=False)
 
 
-@cache
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware computes in bfloat16. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    from llvmlite.binding import get_host_cpu_features
-
-    return bool(get_host_cpu_features().get("avx512bf16"))
-
-
 def _loss(scores: torch.Tensor, labels: torch.Tensor, recipe: Recipe) -> torch.Tensor:
     if recipe.loss == "mse":
         wanted = labels[:, None] == torch.arange(scores.shape[1], device=labels.device)
@@ -177,10 +165,3 @@ class _Reorder(nn.Module):
 
     def forward(self, scores: torch.Tensor) -> torch.Tensor:
         return scores[:, self.positions]
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield

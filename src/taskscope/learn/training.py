@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -217,3 +218,21 @@ def _new_optimizer(model: nn.Module, training: Training, rate: torch.Tensor) -> 
         return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=training.weight_decay, fused=True)
     adam = torch.optim.AdamW if training.optimizer == "adamw" else torch.optim.Adam
     return adam(parameters, rate, weight_decay=training.weight_decay, fused=True, capturable=rate.is_cuda)
+
+
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware computes in bfloat16. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    from llvmlite.binding import get_host_cpu_features
+
+    return bool(get_host_cpu_features().get("avx512bf16"))
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw a new network's weights from this seed, and leave the caller's random numbers alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

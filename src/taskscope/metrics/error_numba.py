@@ -1,4 +1,4 @@
-"""Squared error on the CPU, in one pass over pictures of any number type and with no copy of them."""
+"""PSNR on the CPU, in one pass over pictures of any number type and with no copy of them."""
 
 from typing import Any
 
@@ -11,20 +11,28 @@ from taskscope.kernels.threads import run_in_parallel
 _VALUES_PER_THREAD = 1 << 18
 
 
-def squared_errors(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float64]:
-    """The sum of squared differences along each row of two (N, values) arrays."""
-    sums = np.empty(len(first))
-    grain = max(1, _VALUES_PER_THREAD // first.shape[1])
-    run_in_parallel(lambda start, stop: _sum_rows(first, second, start, stop, sums), len(sums), grain=grain)
-    return sums
+def psnr(first: NDArray[Any], second: NDArray[Any], size: int, white: float, decibels: NDArray[np.float64]) -> float:
+    """Fill in `decibels` for each run of `size` values in two flat arrays. Returns the sum of all squared errors."""
+    totals: list[float] = []
+
+    def work(start: int, stop: int) -> None:
+        totals.append(_measure(first, second, size, float(white), start, stop, decibels))
+
+    run_in_parallel(work, len(decibels), grain=1 + _VALUES_PER_THREAD // size)
+    return sum(totals)
 
 
 @kernel
-def _sum_rows(first: NDArray[Any], second: NDArray[Any], start: int, stop: int, sums: NDArray[np.float64]) -> None:
-    for row in range(start, stop):
-        one, other = first[row], second[row]
-        total = np.float64(0)
-        for place in range(len(one)):
+def _measure(
+    first: NDArray[Any], second: NDArray[Any], size: int, white: float, start: int, stop: int, decibels: NDArray[Any]
+) -> float:
+    total = 0.0
+    for image in range(start, stop):
+        one, other = first[image * size :], second[image * size :]
+        squares = np.float64(0)
+        for place in range(size):
             difference = np.float64(one[place]) - np.float64(other[place])
-            total += difference * difference
-        sums[row] = total
+            squares += difference * difference
+        decibels[image] = 10 * np.log10(size * white * white / squares)
+        total += float(squares)
+    return total

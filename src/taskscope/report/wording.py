@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from taskscope.io.guards import listed
+from taskscope.core.wording import listed
 
 Record = Mapping[str, Any]
 

@@ -58,14 +58,17 @@ def rotate(
     The size stays, unless `expand` makes it hold the whole picture.
     """
     source = finite_images(images)
-    angles = np.radians(_per_image(degrees, "degrees", source) % 360)
-    cosines, sines = np.cos(angles), np.sin(angles)
-    backward = np.array([[cosines, sines], [-sines, cosines]]).transpose(2, 0, 1)
-    sides = np.array(source.shape[-2:])
-    size = np.ceil((np.abs(backward) @ sides).max(0) - 1e-6).astype(np.int64) if expand else sides
-    matrices = np.zeros((len(angles), 3, 3))
-    matrices[:, :2, :2], matrices[:, :2, 2], matrices[:, 2, 2] = backward, (sides - 1 - backward @ (size - 1)) / 2, 1
-    return like(_warp(source, Projective(matrices, checked_size(size.tolist())), method, fill, antialias=False), images)
+    # Arithmetic on one number is ten times quicker than on an array of one.
+    angles = np.radians(_per_image(degrees, "degrees", source).squeeze()[()] % 360)
+    cos, sin = np.cos(angles), np.sin(angles)
+    size = height, width = source.shape[-2], source.shape[-1]
+    if expand:
+        spans = abs(cos) * height + abs(sin) * width, abs(sin) * height + abs(cos) * width
+        size = checked_size([math.ceil(span.max() - 1e-6) for span in spans])
+    down, across, zero = (size[0] - 1) / 2, (size[1] - 1) / 2, 0 * cos
+    top, left = (height - 1) / 2 - cos * down - sin * across, (width - 1) / 2 + sin * down - cos * across
+    matrices = np.array([cos, sin, top, -sin, cos, left, zero, zero, zero + 1]).T.reshape(-1, 3, 3)
+    return like(_warp(source, Projective(matrices, size), method, fill, antialias=False), images)
 
 
 def zoom(

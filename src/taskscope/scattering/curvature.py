@@ -1,6 +1,5 @@
 """A cheap model of the misfit's second derivative: diagonal in the cosine basis, corrected by the steps taken."""
 
-import math
 from functools import lru_cache
 
 import numpy as np
@@ -11,22 +10,6 @@ from taskscope.scattering.green import Reals, directions, incident_field, line_s
 from taskscope.scattering.operators import Operators
 
 _MEMORY = 8
-
-
-class CosineBasis:
-    """The orthonormal DCT-II of the last two axes, which also makes the smoothness penalty diagonal."""
-
-    def __init__(self, like: torch.Tensor) -> None:
-        shape, device = like.shape[-2:], like.device
-        self._rows, self._columns = (_cosines(side, device) for side in shape)
-        down, across = (2 - 2 * torch.cos(torch.arange(side).to(like) * math.pi / side) for side in shape)
-        self.laplacian = down[:, None] + across
-
-    def analyse(self, maps: torch.Tensor) -> torch.Tensor:
-        return self._rows @ maps @ self._columns.T
-
-    def synthesise(self, coefficients: torch.Tensor) -> torch.Tensor:
-        return self._rows.T @ coefficients @ self._columns
 
 
 class Curvature:
@@ -101,8 +84,3 @@ def _window(frequencies: Reals, chirp: float) -> Reals:
     return np.asarray(
         abs(fft.dct(np.exp(1j * (frequencies[:, None] + chirp * position) * position), norm="ortho")) ** 2
     )
-
-
-@lru_cache(maxsize=8)
-def _cosines(side: int, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(fft.dct(np.eye(side), axis=0, norm="ortho")).to(device, torch.float32)

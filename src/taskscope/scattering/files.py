@@ -14,7 +14,8 @@ from taskscope.core.errors import InputError
 from taskscope.core.resize import resize
 from taskscope.io.arrays import ARRAY_SUFFIXES, Arrays, open_arrays
 from taskscope.io.atomic import atomic_path
-from taskscope.io.guards import existing_file
+from taskscope.io.guards import require_format
+from taskscope.io.paths import existing_file
 from taskscope.io.pictures import open_pictures
 from taskscope.scattering.fresnel import read_fresnel
 from taskscope.scattering.instrument import SPEED_OF_LIGHT_M_PER_S, Measurement, Scanner, default_pixels
@@ -92,10 +93,7 @@ def read_pictures(
 
 
 def _check_names(arrays: Arrays) -> None:
-    if (version := _number(arrays, "format", _FORMAT)) != _FORMAT:
-        raise InputError(
-            f"{arrays.path} has format version {version}, and this one reads {_FORMAT}. Upgrade taskscope."
-        )
+    require_format(_number(arrays, "format", _FORMAT), _FORMAT, arrays.path)
     # Other arrays are welcome, but a mistyped optional one would silently change the physics.
     for key in arrays:
         near = get_close_matches(key.lower(), _NAMES, n=1, cutoff=0.8)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from pydantic import Field
 
+from taskscope.core import dct
 from taskscope.core.cg import conjugate_gradient
 from taskscope.core.settings import Settings
-from taskscope.scattering.curvature import CosineBasis, Curvature, inner
+from taskscope.scattering.curvature import Curvature, inner
 from taskscope.scattering.misfit import Misfit
 from taskscope.scattering.noise_level import energy
 from taskscope.scattering.penalty import Kind, Penalty, Quadratic
@@ -48,18 +49,17 @@ class Fit(NamedTuple):
 
 def fit(misfit: Misfit, start: torch.Tensor, settings: Fitting) -> Fit:
     """Improve the maps `start`."""
-    basis = CosineBasis(start)
     maps, residual = _solvable(misfit, start)
     misfit.balance(residual)
-    value, gradient = misfit.value(residual), basis.analyse(misfit.gradient(maps, residual))
+    value, gradient = misfit.value(residual), dct.analyse(misfit.gradient(maps, residual))
     curvature = Curvature(misfit.diagonal().expand_as(maps))
-    penalty = Penalty(settings.penalty, settings.strength, misfit, basis)
+    penalty = Penalty(settings.penalty, settings.strength, misfit)
     damping, first_damping = torch.zeros_like(value), _FIRST_DAMPING * curvature.diagonal.amax((1, 2, 3), keepdim=True)
     history, moving = [energy(residual).sum(1)], torch.ones_like(value, dtype=torch.bool)
     for remaining in reversed(range(settings.iterations)):
         penalty.tune(maps, value)
-        step = _best_step(maps, gradient, curvature, damping, penalty, basis).where(moving, 0)
-        trial = maps + basis.synthesise(step)
+        step = _best_step(maps, gradient, curvature, damping, penalty).where(moving, 0)
+        trial = maps + dct.synthesise(step)
         residual = misfit.residual(trial)
         trial_value = misfit.value(residual)
         better = moving & (trial_value + penalty(trial) < value + penalty(maps))
@@ -70,7 +70,7 @@ def fit(misfit: Misfit, start: torch.Tensor, settings: Fitting) -> Fit:
             break
         misfit.narrow(moving)
         # A step that made things worse still shows how the misfit curves.
-        trial_gradient = basis.analyse(misfit.gradient(trial, residual))
+        trial_gradient = dct.analyse(misfit.gradient(trial, residual))
         curvature.learn(step.where(moving & trial_value.isfinite(), 0), trial_gradient - gradient)
         gradient = trial_gradient.where(better, gradient)
         damping = torch.where(better, damping / 2, (4 * damping).maximum(first_damping))
@@ -81,9 +81,9 @@ def fit(misfit: Misfit, start: torch.Tensor, settings: Fitting) -> Fit:
 def filtered_backprojection(misfit: Misfit, parts: int) -> torch.Tensor:
     """A first guess for a linear `misfit`, from the cosines that the data sees best."""
     diagonal = misfit.diagonal()
-    basis, zero = CosineBasis(diagonal), diagonal.new_zeros(len(diagonal), parts, *diagonal.shape[2:])
-    descent = -basis.analyse(misfit.gradient(zero, -misfit.data))
-    return basis.synthesise(descent / (diagonal + 0.1 * diagonal.amax((2, 3), keepdim=True)))
+    zero = diagonal.new_zeros(len(diagonal), parts, *diagonal.shape[2:])
+    descent = -dct.analyse(misfit.gradient(zero, -misfit.data))
+    return dct.synthesise(descent / (diagonal + 0.1 * diagonal.amax((2, 3), keepdim=True)))
 
 
 def relative_norm(energies: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
@@ -107,14 +107,13 @@ def _best_step(
     curvature: Curvature,
     damping: torch.Tensor,
     penalty: Penalty,
-    basis: CosineBasis,
 ) -> torch.Tensor:
     """The cosine coefficients that minimise the misfit's model plus the penalty, by reweighted least squares."""
 
     def improvement(step: torch.Tensor, moved: torch.Tensor, quadratic: Quadratic) -> torch.Tensor:
         diagonal = curvature.diagonal + damping + quadratic.diagonal + 1e-30
         return conjugate_gradient(
-            lambda change: curvature(change) + damping * change + quadratic.pull(basis.synthesise(change)),
+            lambda change: curvature(change) + damping * change + quadratic.pull(dct.synthesise(change)),
             -(gradient + curvature(step) + damping * step + quadratic.pull(moved)),
             preconditioner=lambda residual: residual / diagonal,
             tolerance=1e-3,
@@ -123,6 +122,6 @@ def _best_step(
 
     step = torch.zeros_like(maps)
     for _ in range(_REWEIGHTINGS):
-        moved = maps + basis.synthesise(step)
+        moved = maps + dct.synthesise(step)
         step = step + improvement(step, moved, penalty.around(moved))
     return step

@@ -12,8 +12,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from taskscope.core import tv
-from taskscope.scattering.curvature import CosineBasis
+from taskscope.core import dct, tv
 from taskscope.scattering.misfit import Misfit
 
 Kind = Literal["tv", "smooth"]
@@ -23,8 +22,6 @@ _STRENGTH = {"smooth": 1.0, "tv": 1.4}
 _SMOOTHING = 0.5
 """Slopes under this fraction of the mean slope count quadratically."""
 _MAX_DISTRUST = 4.0
-_WALL = 1.0
-_FLOOR = 1.0
 _TINY = 1e-30
 
 
@@ -40,10 +37,11 @@ class Quadratic(NamedTuple):
 class Penalty:
     """Smoothed total variation, or the squared gradient. `tune` sets the weights."""
 
-    def __init__(self, kind: Kind, strength: float, misfit: Misfit, basis: CosineBasis) -> None:
-        self._kind, self._strength, self._basis = kind, strength * _STRENGTH[kind], basis
+    def __init__(self, kind: Kind, strength: float, misfit: Misfit) -> None:
+        self._kind, self._strength = kind, strength * _STRENGTH[kind]
         self._diagonal, self._count, self._white_variance = misfit.diagonal(), misfit.count, misfit.white_variance()
         self._weight = self._smoothing = self._wall = torch.zeros_like(self._white_variance)
+        self._laplacian = dct.laplacian(self._diagonal)
 
     def __call__(self, maps: torch.Tensor) -> torch.Tensor:
         slopes = _squared_slopes(maps)
@@ -54,18 +52,18 @@ class Penalty:
         stiffness, wall = self._weight * self._stiffness(_squared_slopes(maps)), self._wall * (maps < 0)
 
         def pull(values: torch.Tensor) -> torch.Tensor:
-            return self._basis.analyse(wall * values - tv.divergence(stiffness * tv.gradient(values)))
+            return dct.analyse(wall * values - tv.divergence(stiffness * tv.gradient(values)))
 
-        return Quadratic(pull, _mean(stiffness) * self._basis.laplacian + _mean(wall))
+        return Quadratic(pull, _mean(stiffness) * self._laplacian + _mean(wall))
 
     def tune(self, maps: torch.Tensor, misfit_value: torch.Tensor) -> None:
         slopes = _squared_slopes(maps)
         # Smoothing raises the weight, which smooths more. A floor under the slopes stops that from running away.
-        flat = _FLOOR * _mean(maps.abs()) / max(maps.shape[2:]) + 1e-12
+        flat = _mean(maps.abs()) / max(maps.shape[2:]) + 1e-12
         self._smoothing = _SMOOTHING * (_mean(slopes.sqrt()) + flat)
         stiffness = self._stiffness(slopes)
         roughness = _total(stiffness * (slopes + flat**2))
-        shape = _mean(stiffness) * self._basis.laplacian
+        shape = _mean(stiffness) * self._laplacian
         freedom = torch.ones_like(misfit_value)
         for _ in range(6):
             variance = misfit_value / (self._count - freedom).clamp(min=0.1 * self._count)
@@ -77,7 +75,7 @@ class Penalty:
         self._weight = self._strength * distrust * weight
         share = _mean((maps < 0).float())
         negative_freedom = share * self._freedom(weight * shape + self._wall * share)
-        wall = _WALL * variance * negative_freedom / _total(maps.clamp(max=0).square()).clamp(min=_TINY)
+        wall = variance * negative_freedom / _total(maps.clamp(max=0).square()).clamp(min=_TINY)
         self._wall = wall.minimum(self._diagonal.amax((2, 3), keepdim=True))
 
     def _stiffness(self, slopes: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from taskscope.core.arrays import Array, as_tensor, like
-from taskscope.core.errors import InputError, unknown_name
+from taskscope.core.errors import InputError, PoorFitWarning, unknown_name
 from taskscope.core.progress import progress
 from taskscope.scattering import inversion
 from taskscope.scattering.decoder import Decoder, load_decoder
@@ -20,10 +20,6 @@ from taskscope.scattering.misfit import as_contrast
 
 Method = Literal["auto", "backprojection", "born", "rytov", "nonlinear", "scadec", "hybrid"]
 Weights = Decoder | str | PathLike[str]
-
-
-class PoorFitWarning(UserWarning):
-    """A reconstruction's fields are further from the data than noise accounts for."""
 
 
 @dataclass(frozen=True, eq=False)

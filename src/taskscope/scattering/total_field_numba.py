@@ -16,7 +16,8 @@ from taskscope.core.bicgstab import Vectors
 from taskscope.kernels import fft
 from taskscope.kernels.fft import POINT
 from taskscope.kernels.jit import inline, kernel, routine
-from taskscope.kernels.simd import LANES, Floats, Indices, Vector, aligned_zeros, load, splat, store, total, transpose
+from taskscope.kernels.simd import LANES, Floats, Indices, aligned_zeros, load, splat, total, transpose
+from taskscope.kernels.simd_complex import read_point, times, write_point
 from taskscope.kernels.threads import run_in_parallel, thread_count
 from taskscope.scattering.green import Grid, circular_spectrum
 
@@ -125,32 +126,18 @@ def _unpack(vectors: Floats, maps: Floats) -> None:
                     maps[system, row, 2 * (first + lane) + 1] = vectors[system, at + LANES + lane]
 
 
-@inline
-def _get(array: Floats, at: int) -> tuple[Vector, Vector]:
-    return load(array, at), load(array, at + LANES)
-
-
-@inline
-def _put(array: Floats, at: int, value: tuple[Vector, Vector]) -> None:
-    store(array, at, value[0])
-    store(array, at + LANES, value[1])
-
-
-@inline
-def _times(left: tuple[Vector, Vector], right: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-    return left[0] * right[0] - left[1] * right[1], left[0] * right[1] + left[1] * right[0]
-
-
 @routine
 def _padded_forward(work: Floats, start: int, samples: int, axis: _Axis) -> None:
     """Transform the `samples` points from `start` on, as if zeros followed them up to twice the plan's size."""
     size, turns = axis.plan.size, axis.turns
     for point in range(samples):
         at = start + point * POINT
-        _put(work, at + size * POINT, _times(_get(work, at), (splat(turns[2 * point]), splat(turns[2 * point + 1]))))
+        write_point(
+            work, at + size * POINT, times(read_point(work, at), (splat(turns[2 * point]), splat(turns[2 * point + 1])))
+        )
     for at in range(start + samples * POINT, start + size * POINT, POINT):
-        _put(work, at, (splat(0.0), splat(0.0)))
-        _put(work, at + size * POINT, (splat(0.0), splat(0.0)))
+        write_point(work, at, (splat(0.0), splat(0.0)))
+        write_point(work, at + size * POINT, (splat(0.0), splat(0.0)))
     fft.forward(work, start, 2, axis.plan)
 
 
@@ -161,9 +148,9 @@ def _cropped_inverse(work: Floats, start: int, samples: int, axis: _Axis) -> Non
     fft.inverse(work, start, 2, axis.plan)
     for point in range(samples):
         at = start + point * POINT
-        even = _get(work, at)
-        odd = _times(_get(work, at + size * POINT), (splat(turns[2 * point]), splat(-turns[2 * point + 1])))
-        _put(work, at, (even[0] + odd[0], even[1] + odd[1]))
+        even = read_point(work, at)
+        odd = times(read_point(work, at + size * POINT), (splat(turns[2 * point]), splat(-turns[2 * point + 1])))
+        write_point(work, at, (even[0] + odd[0], even[1] + odd[1]))
 
 
 @routine
@@ -180,7 +167,7 @@ def _filter_rows(tables: _Tables, work: Floats) -> None:
         spectrum = tables.spectrum[group]
         for point in range(len(tables.mirror)):
             at = line + point * POINT
-            _put(work, at, _times(_get(work, at), _get(spectrum, tables.mirror[point])))
+            write_point(work, at, times(read_point(work, at), read_point(spectrum, tables.mirror[point])))
         _cropped_inverse(work, line, tables.columns, tables.across)
         for strip in range(strips):
             for part in range(0, POINT, LANES):
@@ -195,7 +182,9 @@ def _apply(field: Floats, result: Floats, contrast: Floats, tables: _Tables, wor
     for strip in range(strips):
         for row in range(tables.rows):
             at = (strip * tables.rows + row) * POINT
-            _put(work, strip * strip_length + row * POINT, _times(_get(field, at), _get(contrast, at)))
+            write_point(
+                work, strip * strip_length + row * POINT, times(read_point(field, at), read_point(contrast, at))
+            )
         _padded_forward(work, strip * strip_length, tables.rows, tables.down)
     _filter_rows(tables, work)
     for strip in range(strips):
@@ -203,15 +192,15 @@ def _apply(field: Floats, result: Floats, contrast: Floats, tables: _Tables, wor
         inside = load(tables.inside, strip * LANES)
         for row in range(tables.rows):
             at = (strip * tables.rows + row) * POINT
-            own, scattered = _get(field, at), _get(work, strip * strip_length + row * POINT)
-            _put(result, at, (own[0] - inside * scattered[0], own[1] - inside * scattered[1]))
+            own, scattered = read_point(field, at), read_point(work, strip * strip_length + row * POINT)
+            write_point(result, at, (own[0] - inside * scattered[0], own[1] - inside * scattered[1]))
 
 
 @routine
 def _dot(left: Floats, right: Floats) -> complex:
     real, imaginary = splat(0.0), splat(0.0)
     for at in range(0, len(left), POINT):
-        first, second = _get(left, at), _get(right, at)
+        first, second = read_point(left, at), read_point(right, at)
         real += first[0] * second[0] + first[1] * second[1]
         imaginary += first[0] * second[1] - first[1] * second[0]
     # In double precision from here on, as the ratios square these sums.
@@ -223,8 +212,8 @@ def _combine(result: Floats, base: Floats, factor: complex, other: Floats) -> No
     """result = base + factor other."""
     spread = splat(factor.real), splat(factor.imag)
     for at in range(0, len(result), POINT):
-        first, second = _get(base, at), _times(_get(other, at), spread)
-        _put(result, at, (first[0] + second[0], first[1] + second[1]))
+        first, second = read_point(base, at), times(read_point(other, at), spread)
+        write_point(result, at, (first[0] + second[0], first[1] + second[1]))
 
 
 @inline

@@ -65,7 +65,7 @@ class Recipe(Settings):
         return Architecture(kind=self.kind, **self._filled("width", "dropout"))
 
     def optimisation(self, device: torch.device) -> training.Training:
-        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        fast = device.type == "cuda" and training.has_bfloat16(device)
         rates = self._filled("batch_size", "learning_rate")
         return training.Training(steps=self.steps, optimizer="adam", seed=self.seed, bfloat16=fast, **rates)
 
@@ -142,8 +142,7 @@ def fit_decoder(examples: TrainingSet, recipe: Recipe, folder: Path | None = Non
     divisors = Scaling(divisor=divisor, gain=1).divisors(inputs)
     # The residual network adds to its input, so the two must be on one scale.
     gain = float(strength(targets / divisors).mean()) if recipe.kind == "scadec" else 1.0
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(recipe.seed)
+    with training.seeded(recipe.seed):
         network = recipe.architecture().build().to(inputs.device).to(memory_format=torch.channels_last)
     job = training.Job(
         network,

@@ -14,8 +14,9 @@ from pydantic import PositiveInt
 from taskscope.core.errors import InputError
 from taskscope.core.progress import progress
 from taskscope.core.settings import Settings
-from taskscope.io.guards import AnyPath
-from taskscope.io.results import results_folder, write_summary
+from taskscope.io.destinations import results_folder
+from taskscope.io.paths import AnyPath
+from taskscope.io.results import write_summary
 from taskscope.kernels.threads import run_in_parallel
 from taskscope.singlepixel.files import MANIFEST_NAME, save_patterns
 from taskscope.singlepixel.instrument import Patterns

@@ -3,15 +3,16 @@
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from taskscope.core.errors import InputError
+from taskscope.core.wording import counted
 from taskscope.io.atomic import atomic_path
-from taskscope.io.guards import AnyPath, counted, existing, reading
+from taskscope.io.guards import reading, require_format
+from taskscope.io.paths import AnyPath, file_in
 from taskscope.io.pictures import open_pictures
 from taskscope.io.tensors import load_tensors, save_tensors
 from taskscope.io.text import read_text
@@ -64,11 +65,7 @@ def load_patterns(path: AnyPath) -> Patterns:
         manifest = json.loads(read_text(file))
         if not isinstance(manifest, dict) or manifest.get("kind") != _MANIFEST_KIND:
             raise InputError(f"{file} is not a manifest of patterns. Use the {MANIFEST_NAME} written with them.")
-        if manifest["version"] != _MANIFEST_VERSION:
-            raise InputError(
-                f"{file} has format version {manifest['version']}, and this one reads {_MANIFEST_VERSION}. "
-                "Upgrade taskscope."
-            )
+        require_format(manifest["version"], _MANIFEST_VERSION, file)
         u, v, count = manifest["u"], manifest["v"], manifest["count"]
         try:
             if not len(u) == len(v) == count:
@@ -77,12 +74,6 @@ def load_patterns(path: AnyPath) -> Patterns:
             return Patterns(shape, np.array([u, v]).T, str(manifest["order"]), manifest.get("scramble"))
         except InputError as error:
             raise InputError(f"The manifest {file} doesn't match itself. {error} Export it again.") from None
-
-
-def file_in(path: AnyPath, name: str) -> Path:
-    """`path`, or the file of this name if it is a folder."""
-    found = existing(path)
-    return found / name if found.is_dir() else found
 
 
 def read_training_tiles(

@@ -8,13 +8,12 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from taskscope.kernels.jit import inline, kernel, routine
-from taskscope.kernels.simd import LANES, Floats, Vector, load, primitive, store
+from taskscope.kernels.simd import CACHE_LINE, LANES, Floats, Vector, load, primitive, store
 from taskscope.kernels.threads import run_in_parallel
 
 MIN_PIXELS = 8 * LANES
 _BLOCK = 4096  # values that stay in the first-level cache through all of their stages
 _PIXELS_PER_THREAD = 1 << 18
-_CACHE_LINE = 64
 _TYPES = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -28,7 +27,7 @@ def covers(images: NDArray[Any]) -> bool:
 def transform(images: NDArray[Any]) -> NDArray[Any]:
     shape, size = images.shape, images.size
     pixels, source = shape[-2] * shape[-1], images.ravel()
-    memory = np.empty(size + _CACHE_LINE, images.dtype)
+    memory = np.empty(size + CACHE_LINE, images.dtype)
     count = size // pixels
     if count == 1:
         start = _transform_images(source, memory, pixels, 0, 1)
@@ -42,7 +41,7 @@ def transform(images: NDArray[Any]) -> NDArray[Any]:
 @kernel
 def _transform_images(source: Floats, memory: Floats, pixels: int, first: int, stop: int) -> int:
     """Write the results into `memory` from its first whole cache line on, and return where that is."""
-    start: int = -np.int64(memory.ctypes.data) % _CACHE_LINE // memory.itemsize  # type: ignore[assignment]
+    start: int = -np.int64(memory.ctypes.data) % CACHE_LINE // memory.itemsize  # type: ignore[assignment]
     for image in range(first, stop):
         transform_one(source, image * pixels, memory, start + image * pixels, pixels, 1 / math.sqrt(pixels))
     return start

@@ -1,10 +1,8 @@
 """Basis pursuit: minimise |A x - y|^2 / 2 + weight |DCT(x)|_1 by Douglas-Rachford steps. With no noise, A x = y."""
 
-import math
-from functools import lru_cache
-
 import torch
 
+from taskscope.core import dct
 from taskscope.core.cg import Solution
 from taskscope.kernels.backend import choose_backend
 from taskscope.singlepixel.hadamard import pad_to_grid
@@ -50,13 +48,4 @@ def _sparsify(images: torch.Tensor) -> torch.Tensor:
         options = {"axes": (1, 2), "norm": "ortho", "workers": torch.get_num_threads()}
         shrunk = torch.nn.functional.softshrink(torch.from_numpy(dctn(images.numpy(), **options)), _THRESHOLD)
         return torch.from_numpy(idctn(shrunk.numpy(), overwrite_x=True, **options))
-    rows, columns = (_dct_matrix(side, images.device) for side in images.shape[1:])
-    return rows.T @ torch.nn.functional.softshrink(rows @ images @ columns.T, _THRESHOLD) @ columns
-
-
-@lru_cache(4)
-def _dct_matrix(side: int, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        steps = torch.arange(side, dtype=torch.float64, device=device)
-        matrix = torch.cos(math.pi / side * torch.outer(steps, steps + 0.5))
-        return torch.nn.functional.normalize(matrix, dim=1).float()
+    return dct.synthesise(torch.nn.functional.softshrink(dct.analyse(images), _THRESHOLD))

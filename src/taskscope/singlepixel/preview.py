@@ -3,26 +3,25 @@
 import numpy as np
 import torch
 
-from taskscope.io.guards import AnyPath
-from taskscope.io.preview import Curve, Picture, write_preview
+from taskscope.io.preview import Curve, Picture
 from taskscope.singlepixel.instrument import Patterns, Readings
 from taskscope.singlepixel.prior import Prior
 
 _MOST_POINTS = 20_000
 
 
-def preview_prior(path: AnyPath, prior: Prior, patterns: Patterns) -> None:
+def prior_panels(prior: Prior, patterns: Patterns) -> list[Picture | Curve]:
     density = prior.density.numpy()
     decades = np.log10(np.maximum(density / density.max(), 1e-4))
     panel = Picture(
         "Density of significant patterns", decades, colormap="magma", limits=(-4, 0), label="log10, relative"
     )
-    write_preview(path, [panel, _chosen(patterns)])
+    return [panel, _chosen(patterns)]
 
 
-def preview_run(
-    path: AnyPath, title: str, image: torch.Tensor, readings: Readings[torch.Tensor], pixel_um: float | None = None
-) -> None:
+def run_panels(
+    title: str, image: torch.Tensor, readings: Readings[torch.Tensor], pixel_um: float | None = None
+) -> list[Picture | Curve]:
     """An image (H, W) or (C, H, W), the patterns that were read, and the light during the run."""
     patterns = readings.patterns[: readings.count]
     series = (
@@ -38,7 +37,7 @@ def preview_run(
         name, values = "Size of each difference", abs(series)
     shown = np.arange(0, len(values), -(-len(values) // _MOST_POINTS))
     light = Curve(name, values[shown], "pattern", "reading", log=not readings.paired, positions=shown)
-    write_preview(path, [Picture(title, image, pixel_um, label="reading per pixel"), _chosen(patterns), light])
+    return [Picture(title, image, pixel_um, label="reading per pixel"), _chosen(patterns), light]
 
 
 def _chosen(patterns: Patterns) -> Picture:

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from taskscope.core.arrays import as_tensor, require_finite
 from taskscope.core.errors import InputError, unknown_name
+from taskscope.core.wording import counted
 from taskscope.io.arrays import ARRAY_SUFFIXES, open_arrays
-from taskscope.io.guards import AnyPath, counted
-from taskscope.io.tables import read_numbers, write_csv
+from taskscope.io.number_tables import read_numbers
+from taskscope.io.paths import AnyPath
+from taskscope.io.tables import write_csv
 from taskscope.singlepixel.instrument import Patterns, Readings
 
 Layout = Literal["auto", "pairs", "differences", "lit"]

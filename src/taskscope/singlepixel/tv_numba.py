@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from llvmlite import ir
 from numpy.typing import NDArray
 
 from taskscope.kernels.jit import inline, kernel, routine
@@ -16,7 +15,8 @@ from taskscope.kernels.simd import (
     Indices,
     load,
     maximum,
-    primitive,
+    shift_in,
+    shift_out,
     splat,
     sqrt,
     store,
@@ -93,29 +93,6 @@ def _advance(
         change[image] = math.sqrt(_squared_change(fields, start, inside, height) / (height * inside.sum()))
 
 
-@primitive
-def _shift_in(typing: Any, before: Any, vector: Any) -> Any:
-    """Each lane's left neighbour. Loading it from where it was just stored would stall."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        lanes = ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(range(LANES - 1, 2 * LANES - 1)))
-        return builder.shuffle_vector(*values, lanes)
-
-    return vector(before, vector), generate
-
-
-@primitive
-def _shift_out(typing: Any, vector: Any, after: Any) -> Any:
-    """Each lane's right neighbour."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.shuffle_vector(
-            *values, ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(range(1, LANES + 1)))
-        )
-
-    return vector(vector, after), generate
-
-
 @routine
 def _sweep(
     fields: tuple[Floats, ...], start: int, inside: Floats, height: int, padded: bool, radius: float, relaxation: float
@@ -153,7 +130,7 @@ def _move_duals(
         under = 2 * load(estimate, at + below) - load(relaxed, at + below)
         old_down, old_right = load(down, at), load(right, at)
         to_down = old_down + (under - ahead) * (0.125 * load(inside, at - first))
-        to_right = old_right + (_shift_out(ahead, following) - ahead) * (0.125 * load(inside, at - first + 1))
+        to_right = old_right + (shift_out(ahead, following) - ahead) * (0.125 * load(inside, at - first + 1))
         shrink = relaxation * radius / sqrt(maximum(to_down * to_down + to_right * to_right, radius * radius))
         store(down, at, (1 - relaxation) * old_down + shrink * to_down)
         store(right, at, (1 - relaxation) * old_right + shrink * to_right)
@@ -169,7 +146,7 @@ def _move_image(
     for at in range(first, first + columns, LANES):
         new, old, rightward = load(estimate, at), load(relaxed, at), load(right, at)
         moved = old + relaxation * (new - old)
-        result = moved + load(down, at) + (rightward - _shift_in(left, rightward))
+        result = moved + load(down, at) + (rightward - shift_in(left, rightward))
         result -= has_above * load(down, at - has_above * columns)
         if padded:
             held = load(outside, at) + relaxation * (2 * new - old) * (1 - load(inside, at - first))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskscope.core.errors import InputError
-from taskscope.io.guards import counted
+from taskscope.core.wording import counted
 from taskscope.io.tables import Table, read_table
 from taskscope.study.regression import regress
 

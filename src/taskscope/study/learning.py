@@ -10,7 +10,7 @@ from torch import nn
 
 from taskscope.core.errors import InputError
 from taskscope.core.step import ImageShape
-from taskscope.io.results import file_digest
+from taskscope.io.paths import file_digest
 from taskscope.learn.activation import activation_maps
 from taskscope.learn.classifier import Classifier, build_classifier, training_job
 from taskscope.learn.probes import probe_scores

@@ -10,8 +10,10 @@ from jinja2 import UndefinedError
 from safetensors.numpy import load_file, save
 
 from taskscope.core.errors import InputError
+from taskscope.core.wording import listed
 from taskscope.io.atomic import atomic_path
-from taskscope.io.guards import AnyPath, existing, existing_file, listed, reading
+from taskscope.io.guards import reading, require_format
+from taskscope.io.paths import AnyPath, existing, existing_file
 from taskscope.io.results import write_summary
 from taskscope.io.tables import write_csv
 from taskscope.report import write_report
@@ -74,8 +76,5 @@ def _read_summary(out: Path) -> dict[str, Any]:
         summary = dict(json.loads(existing_file(out / _SUMMARY).read_bytes()))
     if summary.get("command") != "study" or not isinstance(summary.get("format"), int):
         raise InputError(f"{out} doesn't hold a study. Name the folder that `taskscope study run` wrote.")
-    if summary["format"] > FORMAT:
-        raise InputError(
-            f"{out} has format version {summary['format']}, and this one reads {FORMAT}. Upgrade taskscope."
-        )
+    require_format(summary["format"], FORMAT, out)
     return summary

@@ -10,11 +10,11 @@ import torch
 
 from taskscope.core.devices import choose_device
 from taskscope.core.errors import InputError, TaskscopeError
-from taskscope.io.guards import AnyPath
+from taskscope.io.paths import AnyPath
 from taskscope.report import answer
 from taskscope.study import outputs
 from taskscope.study.conditions import CLEAN
-from taskscope.study.execution import Scheduler, Workplace, cluster, local_workers
+from taskscope.study.execution import Scheduler, Workplace
 from taskscope.study.experiment import Experiment, prepare
 from taskscope.study.gallery import collect_gallery
 from taskscope.study.recommendation import recommend
@@ -23,6 +23,7 @@ from taskscope.study.spec import Study, StudySource, load_study
 from taskscope.study.steps import FolderStep
 from taskscope.study.store import Store
 from taskscope.study.trial import Trial
+from taskscope.study.workers import cluster, local_workers
 
 # Each worker holds its own PyTorch, about 0.5 GB.
 _MOST_DEFAULT_WORKERS = 8

@@ -12,8 +12,7 @@ from pydantic import Field
 from taskscope.core.arrays import as_float
 from taskscope.core.errors import InputError, unknown_name
 from taskscope.core.step import Cost, ImageShape, Step, StepContext
-from taskscope.io.guards import existing_file
-from taskscope.io.results import file_digest
+from taskscope.io.paths import existing_file, file_digest
 from taskscope.study.store import fingerprint
 
 _GROUP = "taskscope.steps"

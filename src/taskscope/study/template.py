@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from taskscope.io.guards import counted, listed
+from taskscope.core.wording import counted, listed
 from taskscope.io.labelled import open_labelled
 from taskscope.io.splits import split
 from taskscope.study.experiment import default_size

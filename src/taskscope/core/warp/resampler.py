@@ -41,8 +41,10 @@ class Linear:
         interpolator, (height, width) = _interpolator(self.name), images.shape[2:]
         if self.name == "spline5":
             coefficients = apply_taps(images, _spline_taps(height), _spline_taps(width), working_type(images.dtype))
-        elif interpolator.taps > 1:
+        elif not interpolator.is_plain:
             coefficients = pick(images, _mirrored_reach(interpolator, height), _mirrored_reach(interpolator, width))
+        elif min(height, width) < interpolator.taps:
+            coefficients = images.expand(-1, -1, max(height, 2), max(width, 2))
         else:
             coefficients = images
         return sample(coefficients, interpolator, mapping, (height, width), fill, images.dtype)
@@ -60,7 +62,10 @@ def _kernel(radius: int, weight: Callable[[Doubles], Doubles]) -> Interpolator:
 def _interpolator(name: str) -> Interpolator:
     # A box that is not stretched covers one pixel.
     if name in ("nearest", "box"):
-        return Interpolator(1, np.ones_like, shift=0.5)
+        return Interpolator(1, np.ones_like, shift=0.5, is_plain=True)
+    # Between a pixel and its mirror image the value is constant, so the outer centres stand for the edges.
+    if name == "bilinear":
+        return Interpolator(2, lambda phases: np.hstack([1 - phases, phases]), shift=0, is_plain=True)
     return (
         _kernel(3, quintic_b_spline) if name == "spline5" else _kernel(int(FILTERS[name].radius), FILTERS[name].weight)
     )

@@ -16,8 +16,8 @@ from taskscope.kernels.backend import choose_backend
 # Weights are interpolated between this many phases, which leaves an error near float32's rounding.
 PHASE_BITS = 9
 PHASES = 1 << PHASE_BITS
-# Keeps a coordinate on the far edge inside the last pixel.
-EDGE = 0.5 - 1e-7
+# Keeps a coordinate on the far edge inside the last cell.
+GAP = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,13 @@ class Interpolator:
     shift: float
     period: int = 1
     stride: int = 1
+    is_plain: bool = False
+    """Nearest or bilinear. These read the picture itself, with no border, and the CPU needs no table for them."""
+
+    @property
+    def reach(self) -> float:
+        """How far beyond the outer pixels' centres it reads. A coordinate further out is moved there."""
+        return self.shift if self.is_plain else 0.5
 
     @property
     def lanes(self) -> int:
@@ -88,8 +95,10 @@ def _sample(
     source: Size,
     fill: float | None,
 ) -> torch.Tensor:
+    reach = interpolator.reach
+
     def locate(axis: int) -> tuple[torch.Tensor, torch.Tensor]:
-        clamped = coordinates[:, axis].flatten(1).clamp(-0.5, source[axis] - 1 + EDGE)
+        clamped = coordinates[:, axis].flatten(1).clamp(-reach, max(0, source[axis] - 1 + reach - GAP))
         steps = (clamped + interpolator.shift) * (PHASES / interpolator.period)
         whole = steps.detach().long()
         value, rise = table[whole % PHASES, :, : interpolator.taps].unbind(2)

@@ -1,4 +1,7 @@
-"""Sampling on the CPU. A pixel's taps along a row are one vector, and its weights serve several planes."""
+"""Sampling on the CPU, a run of target pixels at a time. Their coordinates and weights serve several planes.
+
+For a plain interpolator, a vector holds neighbouring pixels. For the others, it holds one pixel's taps along a row.
+"""
 
 from typing import NamedTuple
 
@@ -10,137 +13,172 @@ from taskscope.core.resize.filters import Doubles
 from taskscope.core.resize.pixels import KERNEL_TYPES, to_type
 from taskscope.core.resize.separable_numba import Pixels
 from taskscope.core.warp.mapping import Mapping, Projective, Size
-from taskscope.core.warp.sampling import EDGE, PHASE_BITS, PHASES, Interpolator
+from taskscope.core.warp.sampling import GAP, PHASE_BITS, PHASES, Interpolator
 from taskscope.kernels import simd
 from taskscope.kernels.jit import inline, kernel, routine
-from taskscope.kernels.simd import LANES, Vector, convert, load_lanes
+from taskscope.kernels.simd import LANES, Vector, convert, load, load_lanes, maximum, minimum, store
 from taskscope.kernels.threads import run_in_parallel
 
 # The target is walked in tiles, so that a rotation reads the source from the cache.
 _BAND, _RUN = 32, 64
 _THREAD_TAPS = 1 << 17
+_LANE_NUMBERS = np.arange(LANES, dtype=np.float64)
+
+Count = tuple[int, ...]
+"""Only its length counts, which is known when the kernel compiles."""
 
 
 class _Run(NamedTuple):
-    """Scratch memory for one run of target pixels."""
+    """Scratch memory for one run of target pixels. Each has an entry for every pixel, on its last axis."""
 
     places: Doubles
-    """(axis, pixel) coordinates in the source."""
+    """Rows and columns in the source."""
     steps: NDArray[np.int32]
+    """Along each axis, whole steps: of the weight table or, for a plain interpolator, of pixels."""
+    corners: NDArray[np.int32]
+    """Where the first tap lies in a plane."""
     rests: Pixels
+    """What is left of a step."""
+    margins: Pixels
+    """How far inside the source a pixel lies."""
     row_weights: Pixels
     values: Pixels
-    """(plane, pixel) results, before rounding."""
+    """For each plane, the results before rounding."""
 
 
 @inline
-def _project(matrix: Doubles, row: int, left: int, places: Doubles) -> None:
-    (a, b, c), (d, e, f), (g, h, i) = matrix[0], matrix[1], matrix[2]
-    for x in range(_RUN):
-        column = np.float64(np.int32(left + x))
-        depth = g * row + h * column + i
-        inverse = 1 / depth
-        places[0, x] = (a * row + b * column + c) * inverse if depth > 0 else -1.0
-        places[1, x] = (d * row + e * column + f) * inverse if depth > 0 else -1.0
+def _place(geometry: Doubles, row: int, left: int, count: int, places: Doubles) -> None:
+    if len(geometry) == 2:
+        for x in range(min(count, geometry.shape[2])):
+            places[0, x], places[1, x] = geometry[0, row, left + x], geometry[1, row, left + x]
+        return
+    (a, b, c), (d, e, f), (g, h, i) = geometry[0, 0], geometry[0, 1], geometry[0, 2]
+    is_affine = g == 0 and h == 0 and i == 1
+    for x in range(0, count, LANES):
+        columns = load(_LANE_NUMBERS, 0) + (left + x)
+        down, across = columns * b + (a * row + c), columns * e + (d * row + f)
+        if not is_affine:
+            depth = columns * h + (g * row + i)
+            down = simd.where_less(0.0, depth, down / depth, -1.0)
+            across = simd.where_less(0.0, depth, across / depth, -1.0)
+        store(places, x, down)
+        store(places, _RUN + x, across)
 
 
 @inline
-def _locate(places: Doubles, length: int, shift: float, period: int, steps: NDArray[np.int32], rests: Pixels) -> None:
-    """Split coordinates into whole steps of the weight table, and what is left of a step."""
-    for x in range(_RUN):
-        position = (min(max(places[x], -0.5), length - 1 + EDGE) + shift) * (PHASES / period)
-        steps[x] = np.int32(position)
-        rests[x] = position - np.int32(position)
+def _split(place: Vector, length: int, cells: tuple[float, ...], run: _Run, at: int) -> Vector:
+    shift, steps_per_pixel, reach = cells
+    position = (maximum(minimum(place, length - 1 + reach - GAP), -reach) + shift) * steps_per_pixel
+    steps = convert(position, run.steps)
+    store(run.steps, at, steps)
+    store(run.rests, at, convert(position - convert(steps, run.places), run.rests))
+    return steps
 
 
 @inline
-def _weights(table: Pixels, step: int, rest: float, lanes: tuple[int, ...]) -> Vector:
+def _locate(
+    count: int, source: Size, cells: tuple[float, ...], stride: int, width: int, lanes: Count, run: _Run
+) -> bool:
+    """Fill in the run's steps, corners, rests and margins. Returns whether any pixel lies inside the source."""
+    deepest = simd.splat_lanes(run.margins.dtype.type(-1), LANES)
+    for x in range(0, count, LANES):
+        down, across = load(run.places, x), load(run.places, _RUN + x)
+        top, left = _split(down, source[0], cells, run, x), _split(across, source[1], cells, run, _RUN + x)
+        if len(lanes) > 1:
+            top, left = (top >> PHASE_BITS) * stride, (left >> PHASE_BITS) * stride
+        store(run.corners, x, top * width + left)
+        margins = minimum(minimum(down, across) + 0.5, minimum(source[0] - 0.5 - down, source[1] - 0.5 - across))
+        store(run.margins, x, convert(margins, run.margins))
+        deepest = maximum(deepest, convert(margins, run.margins))
+    return simd.largest(deepest) >= 0  # type: ignore[no-any-return]
+
+
+@inline
+def _between(planes: Pixels, start: int, x: int, run: _Run) -> Vector:
+    pair = simd.gather(planes, start, run.corners, x, 2)
+    left, right = convert(pair[0], run.rests), convert(pair[1], run.rests)
+    return left + (right - left) * load(run.rests, _RUN + x)
+
+
+@inline
+def _plain_values(planes: Pixels, plane: int, x: int, taps: Count, run: _Run) -> Vector:
+    start, width = plane * planes.shape[1] * planes.shape[2], planes.shape[2]
+    if len(taps) == 1:
+        return convert(simd.gather(planes, start, run.corners, x, 1)[0], run.rests)
+    upper, lower = _between(planes, start, x, run), _between(planes, start + width, x, run)
+    return upper + (lower - upper) * load(run.rests, x)
+
+
+@inline
+def _weights(table: Pixels, step: int, rest: float, lanes: Count) -> Vector:
     at = (step & (PHASES - 1)) * 2 * len(lanes)
     return load_lanes(table, at, lanes) + load_lanes(table, at + len(lanes), lanes) * rest
 
 
 @routine
-def _interpolate(
-    planes: Pixels,
-    table: Pixels,
-    taps: tuple[int, ...],
-    lanes: tuple[int, ...],
-    stride: int,
-    count: int,
-    scratch: _Run,
-) -> None:
-    _, steps, rests, row_weights, values = scratch
-    height, width = planes.shape[1:]
+def _table_values(planes: Pixels, table: Pixels, taps: Count, lanes: Count, count: int, run: _Run) -> None:
+    steps, rests, row_weights, (height, width) = run.steps, run.rests, run.row_weights, planes.shape[1:]
     for x in range(count):
-        simd.store(row_weights, x * len(lanes), _weights(table, steps[0, x], rests[0, x], lanes))
+        store(row_weights, x * len(lanes), _weights(table, steps[0, x], rests[0, x], lanes))
     for x in range(count):
         column_weights = _weights(table, steps[1, x], rests[1, x], lanes)
-        corner = ((steps[0, x] >> PHASE_BITS) * width + (steps[1, x] >> PHASE_BITS)) * stride
         for plane in range(len(planes)):
-            at = corner + plane * height * width
+            at = run.corners[x] + plane * height * width
             # Two sums, so that neither waits long for its last addition.
             even = convert(load_lanes(planes, at, lanes), table) * row_weights[x * len(lanes)]
             odd = simd.splat_lanes(table.dtype.type(0), lanes)
             for tap in range(1, len(taps)):
                 line = convert(load_lanes(planes, at + tap * width, lanes), table)
                 even, odd = odd + line * row_weights[x * len(lanes) + tap], even
-            total = even + odd
-            values[plane, x] = simd.total(total * column_weights)
-
-
-@inline
-def _write(values: Pixels, count: int, rounding: float, target: Pixels, spare: Pixels) -> None:
-    for x in range(0, count, LANES):
-        simd.store(spare, x, convert(simd.load(values, x) + rounding, target))
-    for x in range(count):
-        target[x] = spare[x]
+            run.values[plane, x] = simd.total((even + odd) * column_weights)
 
 
 @kernel
 def _sample(
     coefficients: Pixels,
     table: Pixels,
-    taps: tuple[int, ...],
-    lanes: tuple[int, ...],
-    cells: tuple[float, int, int],
+    taps: Count,
+    lanes: Count,
+    cells: tuple[float, ...],
+    stride: int,
     geometry: Doubles,
     source: Size,
-    fill: tuple[bool, float],
-    rounding: float,
+    ending: tuple[float, ...],
     target: Pixels,
-    scratch: _Run,
-    spare: Pixels,
     start: int,
     stop: int,
+    *scratch: Pixels,
 ) -> None:
     """Bands `start` to `stop` of all images. `geometry` is (M, 1, 3, 3) matrices or (M, 2, h, w) coordinates.
 
-    Only the lengths of `taps` and `lanes` count: they are known when the kernel compiles.
+    One of `lanes` stands for a plain interpolator.
     """
-    places, steps, rests, _, values = scratch
-    shift, period, stride = cells
+    run = _Run(*scratch)
+    least_margin, fill, rounding = ending
     planes, height, width = target.shape[1:]
     bands = (height + _BAND - 1) // _BAND
     for band in range(start, stop):
         image, top = band // bands, band % bands * _BAND
-        entry = geometry[min(image, len(geometry) - 1)]
-        for left in range(0, width, _RUN):
+        entry, own = geometry[min(image, len(geometry) - 1)], coefficients[image]
+        for next_left in range(0, width, _RUN):
+            # The last run overlaps the one before, as the last vector of a run does.
+            left = min(next_left, width - LANES)
             count = min(_RUN, width - left)
             for row in range(top, min(top + _BAND, height)):
-                if len(entry) == 1:
-                    _project(entry[0], row, left, places)
-                else:
-                    for x in range(count):
-                        places[0, x], places[1, x] = entry[0, row, left + x], entry[1, row, left + x]
-                for axis in range(2):
-                    _locate(places[axis], source[axis], shift, period, steps[axis], rests[axis])
-                _interpolate(coefficients[image], table, taps, lanes, stride, count, scratch)
+                _place(entry, row, left, count, run.places)
+                reads = _locate(count, source, cells, stride, own.shape[2], lanes, run) or least_margin < 0
+                if len(lanes) > 1 and reads:
+                    _table_values(own, table, taps, lanes, count, run)
                 for plane in range(planes):
-                    for x in range(count if fill[0] else 0):
-                        inside = (places[0, x] >= -0.5) & (places[0, x] <= source[0] - 0.5)
-                        inside &= (places[1, x] >= -0.5) & (places[1, x] <= source[1] - 0.5)
-                        values[plane, x] = values[plane, x] if inside else table.dtype.type(fill[1])
-                    _write(values[plane], count, rounding, target[image, plane, row, left:], spare)
+                    at = ((image * planes + plane) * height + row) * width + left
+                    for next_x in range(0, count, LANES):
+                        x = min(next_x, count - LANES)
+                        if len(lanes) == 1 and reads:
+                            values = _plain_values(own, plane, x, taps, run)
+                        else:
+                            values = load(run.values, plane * _RUN + x)
+                        values = simd.where_less(load(run.margins, x), least_margin, fill, values)
+                        store(target, at + x, convert(values + rounding, target))
 
 
 def sample_numba(
@@ -153,38 +191,25 @@ def sample_numba(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     readable = coefficients if coefficients.dtype in KERNEL_TYPES else coefficients.to(table.dtype)
-    planes, weights = np.ascontiguousarray(readable.detach().numpy()), table.numpy()
-    target = np.empty((*planes.shape[:2], *mapping.size), KERNEL_TYPES.get(dtype, weights.dtype))
+    planes, weights = np.ascontiguousarray(readable.numpy(force=True)), table.numpy()
+    height, width = mapping.size
+    target = np.empty((*planes.shape[:2], height, max(width, LANES)), KERNEL_TYPES.get(dtype, weights.dtype))
     if isinstance(mapping, Projective):
         geometry = np.ascontiguousarray(mapping.matrices[:, None])
     else:
         geometry = mapping.coordinates(coefficients.device).detach().contiguous().numpy()
-    taps, lanes = (0,) * interpolator.taps, (0,) * interpolator.lanes
-    cells = float(interpolator.shift), interpolator.period, interpolator.stride
-    outside, rounding = (fill is not None, float(fill or 0)), 0.0 if target.dtype.kind == "f" else 0.5
+    taps, lanes = (0,) * interpolator.taps, (0,) * (1 if interpolator.is_plain else interpolator.lanes)
+    steps_per_pixel = 1.0 if interpolator.is_plain else PHASES / interpolator.period
+    cells = float(interpolator.shift), steps_per_pixel, float(interpolator.reach)
+    ending = -np.inf if fill is None else 0.0, float(fill or 0), 0.0 if target.dtype.kind == "f" else 0.5
+    arguments = planes, weights, taps, lanes, cells, interpolator.stride, geometry, source, ending, target
 
     def work(start: int, stop: int) -> None:
-        shapes = (2, _RUN), _RUN * len(lanes), (planes.shape[1], _RUN)
-        floats = (np.zeros(shape, weights.dtype) for shape in shapes)
-        scratch = _Run(np.zeros((2, _RUN)), np.zeros((2, _RUN), np.int32), *floats)
-        spare = np.empty(_RUN, target.dtype)
-        _sample(
-            planes,
-            weights,
-            taps,
-            lanes,
-            cells,
-            geometry,
-            source,
-            outside,
-            rounding,
-            target,
-            scratch,
-            spare,
-            start,
-            stop,
-        )
+        places = np.zeros((2, _RUN)), np.zeros((2, _RUN), np.int32), np.zeros(_RUN, np.int32)
+        shapes = (2, _RUN), _RUN, _RUN * len(lanes), (planes.shape[1], _RUN)
+        floats = [np.zeros(shape, weights.dtype) for shape in shapes]
+        _sample(*arguments, start, stop, *places, *floats)
 
-    band_taps = _BAND * mapping.size[1] * planes.shape[1] * interpolator.taps
-    run_in_parallel(work, len(planes) * -(-mapping.size[0] // _BAND), grain=1 + _THREAD_TAPS // band_taps)
-    return to_type(torch.from_numpy(target), dtype)
+    band_taps = _BAND * width * planes.shape[1] * interpolator.taps
+    run_in_parallel(work, len(planes) * -(-height // _BAND), grain=1 + _THREAD_TAPS // band_taps)
+    return to_type(torch.from_numpy(np.ascontiguousarray(target[..., :width])), dtype)

@@ -5,20 +5,21 @@ import triton
 import triton.language as tl
 
 from taskscope.core.warp.mapping import Mapping, Projective, Size
-from taskscope.core.warp.sampling import EDGE, PHASES, Interpolator
+from taskscope.core.warp.sampling import GAP, PHASES, Interpolator
 
 _PHASES = tl.constexpr(PHASES)
-_GAP = tl.constexpr(0.5 - EDGE)
+_GAP = tl.constexpr(GAP)
 # A program's pixels are a square of this side, so that they share source rows at any angle.
 _SIDE = 8
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _locate(
-    place: tl.tensor, length: int, SHIFT: tl.constexpr, PERIOD: tl.constexpr
+    place: tl.tensor, length: int, SHIFT: tl.constexpr, PERIOD: tl.constexpr, REACH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The cell, the row of the weight table, and what is left of a step."""
-    position = (tl.minimum(tl.maximum(place + 0.5, 0.0) - length, -_GAP) + length + (SHIFT - 0.5)) * (_PHASES // PERIOD)
+    span = length + (2 * REACH - 1)
+    position = (tl.minimum(tl.maximum(place + REACH, 0.0) - span, -_GAP) + span + (SHIFT - REACH)) * (_PHASES // PERIOD)
     step = position.to(tl.int32)
     return step // _PHASES, step % _PHASES, position - step
 
@@ -42,6 +43,7 @@ def _sample(
     SHIFT: tl.constexpr,
     PERIOD: tl.constexpr,
     STRIDE: tl.constexpr,
+    REACH: tl.constexpr,
     TAPS: tl.constexpr,
     LANES: tl.constexpr,
     SIDE: tl.constexpr,
@@ -62,8 +64,8 @@ def _sample(
         y = tl.load(entry + row * width + column, exists, 0)
         x = tl.load(entry + (height + row) * width + column, exists, 0)
     inside = (y >= -0.5) & (y + 0.5 <= source_height) & (x >= -0.5) & (x + 0.5 <= source_width)
-    top, row_phase, row_rest = _locate(y, source_height, SHIFT, PERIOD)
-    left, column_phase, column_rest = _locate(x, source_width, SHIFT, PERIOD)
+    top, row_phase, row_rest = _locate(y, source_height, SHIFT, PERIOD, REACH)
+    left, column_phase, column_rest = _locate(x, source_width, SHIFT, PERIOD, REACH)
     number = table.dtype.element_ty
     lane = tl.arange(0, LANES)[None, :]
     entries = table + column_phase[:, None] * 2 * LANES + lane
@@ -108,7 +110,7 @@ def sample_triton(
             *(geometry.stride(0) * (len(geometry) > 1), planes.shape[1], *planes.shape[2:]),
             *source,
             *mapping.size,
-            *(projective, interpolator.shift, interpolator.period, interpolator.stride),
+            *(projective, interpolator.shift, interpolator.period, interpolator.stride, interpolator.reach),
             *(interpolator.taps, interpolator.lanes, _SIDE),
             num_warps=_SIDE**2 // 16 if interpolator.lanes > 4 else 2,
         )

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from taskscope.fpm.optics import RIM_WIDTH, Optics
-from taskscope.fpm.pupil_recovery import PupilRecovery
+from taskscope.fpm.auto.optics import RIM_WIDTH, Optics
+from taskscope.fpm.auto.pupil_recovery import PupilRecovery
+from taskscope.fpm.auto.tiles import Tiles
 from taskscope.fpm.sweep import Sums, Views, sweep
-from taskscope.fpm.tiles import Tiles
 from taskscope.fpm.windows import resize_spectrum, to_field, to_spectrum
 
 # The object alone changes in the first passes: until it is about right, it would mislead every other estimate.
@@ -22,7 +22,7 @@ _TINY = 1e-20
 
 
 @dataclass(frozen=True)
-class Plan:
+class SolvePlan:
     """What a solve may change, and for how long."""
 
     passes: int
@@ -79,7 +79,7 @@ class Solver:
     def converged(self) -> torch.Tensor:
         return self.steps < _LAST_STEP
 
-    def run(self, plan: Plan) -> "Solver":
+    def run(self, plan: SolvePlan) -> "Solver":
         previous = torch.full_like(self.steps, torch.inf)
         for index in range(plan.passes):
             active = ~self.converged if plan.stop_early else torch.ones_like(self.converged)
@@ -133,7 +133,7 @@ class Solver:
         self.trust = self._weights * ((_TRUSTED_ERROR * usual + 1e-12) / (self.errors + 1e-12)).clamp(max=1)
         return sums
 
-    def _correct(self, sums: Sums, plan: Plan, steps: torch.Tensor) -> None:
+    def _correct(self, sums: Sums, plan: SolvePlan, steps: torch.Tensor) -> None:
         """One damped Gauss-Newton step on each unknown of the model: intensity = gain x |field|^2 + background."""
         if sums.pupil_change is not None and sums.pupil_weight is not None:
             # In a blank or dim tile, there is only noise to fit.

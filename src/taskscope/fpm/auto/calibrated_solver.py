@@ -1,19 +1,19 @@
 """Method "auto" in a study. As in a laboratory, it calibrates once on a test target, and then solves every sample."""
 
 import math
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from taskscope.fpm.auto import calibrate_field
+from taskscope.fpm.auto.levels import measure_levels
+from taskscope.fpm.auto.optics import build_optics
+from taskscope.fpm.auto.options import Options
+from taskscope.fpm.auto.solver import SolvePlan, Solver
+from taskscope.fpm.auto.tiles import TileCutter, Tiles
+from taskscope.fpm.auto.whole_field import calibrate_field
+from taskscope.fpm.frames import check_frames
 from taskscope.fpm.instrument import Capture
-from taskscope.fpm.levels import measure_levels
-from taskscope.fpm.optics import build_optics
-from taskscope.fpm.options import Options
-from taskscope.fpm.readings import open_readings
-from taskscope.fpm.solver import Plan, Solver
-from taskscope.fpm.tiles import TileCutter, Tiles
 
 _MOST_PASSES = 30
 _RIM_STEEPNESS = 100
@@ -35,9 +35,9 @@ class CalibratedSolver:
     def __init__(self, target: Capture) -> None:
         self._target, device = target, torch.device("cpu")
         options = Options(orientation=0, parallax=0, gains=False, stray_light=False, accept_poor_fit=True)
-        with open_readings(target, target.frames, device) as readings:
-            self._levels = measure_levels(readings, estimate_dark=False)
-            calibration = calibrate_field(TileCutter(readings, self._levels, stray_light=False), options, None)
+        with check_frames(target, target.frames, device) as checked:
+            self._levels = measure_levels(checked, estimate_dark=False)
+            calibration = calibrate_field(TileCutter(checked, self._levels, stray_light=False), options, None)
         self._corrections = calibration.field_map.at(np.zeros((1, 2)))
         self._unscattered = calibration.search.tile.unscattered
 
@@ -46,10 +46,10 @@ class CalibratedSolver:
         microscope, count, side, device = self._target.microscope, len(frames), frames.shape[-1], frames.device
         levels = replace(self._levels, dark=self._levels.dark.to(device), noise=self._levels.noise.to(device))
         blank = Capture(self._target.frames[:, :side, :side], microscope)
-        with open_readings(blank, blank.frames, device) as readings:
-            cutter = TileCutter(readings, levels, stray_light=False)
+        with check_frames(blank, blank.frames, device) as checked:
+            cutter = TileCutter(checked, levels, stray_light=False)
             each = [cutter.cut(capture, 0, [0], 0) for capture in frames]
-        tiles = Tiles(*(torch.cat([getattr(tile, field.name) for tile in each]) for field in fields(Tiles)))
+        tiles = Tiles.joined(each)
         # A dark or sparse sample can't show which frames are bright-field ones, but the target did.
         unscattered = self._unscattered.to(device)
         optics = build_optics(microscope, self._corrections.repeat(count, 0), side, unscattered)
@@ -58,4 +58,4 @@ class CalibratedSolver:
         optics = replace(optics, sub_bin=optics.sub_bin._replace(row_edges=row_edges, column_edges=column_edges))
         order = torch.from_numpy(microscope.leds.centre_outwards()).to(device)
         solver = Solver(replace(tiles, unscattered=unscattered), optics, order)
-        return solver.run(Plan(iterations or _MOST_PASSES, iterations is None)).spectrum * math.sqrt(levels.bright)
+        return solver.run(SolvePlan(iterations or _MOST_PASSES, iterations is None)).spectrum * math.sqrt(levels.bright)

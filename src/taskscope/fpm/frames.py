@@ -40,7 +40,7 @@ class _Spool:
 
 
 @dataclass(frozen=True, eq=False)
-class Readings:
+class CheckedFrames:
     """The frames (frame, H, W) of one entry of `capture`, which have been checked."""
 
     capture: Capture
@@ -104,7 +104,7 @@ def require_real(frames: torch.Tensor) -> None:
 
 
 @contextmanager
-def open_readings(capture: Capture, frames: Any, device: torch.device) -> Iterator[Readings]:
+def check_frames(capture: Capture, frames: Any, device: torch.device) -> Iterator[CheckedFrames]:
     """Go once through `frames` (frame, H, W): an array, a tensor, or a file that gives a frame at a time."""
     lazy = not isinstance(frames, np.ndarray | torch.Tensor)
     with TemporaryFile() as scratch:
@@ -127,4 +127,4 @@ def open_readings(capture: Capture, frames: Any, device: torch.device) -> Iterat
                 highest = max(highest, float(raw.to(torch.float32).max()))
                 advance(1)
         saturation = highest if capture.saturation is None else capture.saturation
-        yield Readings(capture, source, torch.tensor(means, device=device), saturation, device)
+        yield CheckedFrames(capture, source, torch.tensor(means, device=device), saturation, device)

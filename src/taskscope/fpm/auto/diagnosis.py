@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from taskscope.core.errors import ConvergenceError
-from taskscope.fpm.calibration import inner_frames
-from taskscope.fpm.optics import APERTURE, DEFOCUS, HEIGHT, ROTATION, SHIFT, Corrections
-from taskscope.fpm.search import Search
-from taskscope.fpm.solver import Plan, Solver
-from taskscope.io.guards import listed
+from taskscope.core.wording import listed
+from taskscope.fpm.auto.calibration import inner_frames
+from taskscope.fpm.auto.optics import APERTURE, DEFOCUS, HEIGHT, ROTATION, SHIFT, Corrections
+from taskscope.fpm.auto.search import Search
+from taskscope.fpm.auto.solver import SolvePlan, Solver
 
 # Sound captures explain 0.8 or more of their detail. With a wrong pixel or some LEDs out of order it is 0.7 to 0.8,
 # and hardly better than with the array turned by a quarter. With a wrong NA or a wholly wrong order it is under 0.6.
@@ -39,7 +39,7 @@ class Verdict:
 
 def judge_fit(search: Search, corrections: Corrections, accept_poor_fit: bool) -> Verdict:
     """Raises `ConvergenceError` for a poor fit, unless that is accepted."""
-    solver = search.solver(corrections[None]).run(Plan(passes=8, gains=True))
+    solver = search.solver(corrections[None]).run(SolvePlan(passes=8, gains=True))
     explained, detailed = solver.explained[0, solver.order], _shows_detail(solver)
     margin = _margin_over_turned_array(search, corrections)
     clues = _misplaced_frames(solver) + _reached_bounds(search, corrections)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from taskscope.core.errors import InputError
+from taskscope.fpm.frames import CheckedFrames, relative_exposures
 from taskscope.fpm.instrument import Microscope
-from taskscope.fpm.readings import Readings, relative_exposures
 
 # Between these shares of the bright-field level, a frame is taken to be partly lit by unscattered light.
 _DARK_FIELD, _BRIGHT_FIELD = 0.08, 0.85
@@ -21,8 +21,8 @@ _LOWEST_TAIL, _LOWEST_TAIL_SIGMAS = 0.001, 3.09
 
 
 @dataclass(frozen=True, eq=False)
-class Levels:
-    """Intensities, in the units of `readings.intensities`. Tensors are (frame,)."""
+class LightLevels:
+    """Intensities, in the units of `frames.intensities`. Tensors are (frame,)."""
 
     bright: float
     """What one bright-field LED gives, on average over the field."""
@@ -55,7 +55,7 @@ def unscattered_share(means: torch.Tensor, microscope: Microscope) -> torch.Tens
     return ((relative - _DARK_FIELD) / (_BRIGHT_FIELD - _DARK_FIELD)).clamp(0, 1).sqrt()
 
 
-def vignetting_weights(levels: Levels, unscattered: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+def vignetting_weights(levels: LightLevels, unscattered: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
     """(tile, frame): 1, or much less where a frame is vignetted. `angles` are the LEDs', as shares of the NA.
 
     An LED near the rim lights a frame in part, and a solver would explain that with false slow waves of phase.
@@ -67,23 +67,23 @@ def vignetting_weights(levels: Levels, unscattered: torch.Tensor, angles: torch.
     return torch.where(vignetted, (needed**3).clamp(_LEAST_WEIGHT, 1), 1)
 
 
-def measure_levels(readings: Readings, estimate_dark: bool) -> Levels:
-    capture = readings.capture
-    exposures = readings.means.new_tensor(relative_exposures(capture))
+def measure_levels(checked: CheckedFrames, estimate_dark: bool) -> LightLevels:
+    capture = checked.capture
+    exposures = checked.means.new_tensor(relative_exposures(capture))
     # The dark level and the noise are the camera's, so they are the same in every frame before its exposure counts.
-    darkest = (readings.means * exposures).argsort()[:_DARKEST_FRAMES].tolist()
-    frames = readings.whole_frames(darkest) * exposures[darkest, None, None]
+    darkest = (checked.means * exposures).argsort()[:_DARKEST_FRAMES].tolist()
+    frames = checked.whole_frames(darkest) * exposures[darkest, None, None]
     dark, noise = torch.stack([_floor(frame) for frame in frames]).median(0).values
     has_dark_field = (bright_field_weights(capture.microscope) == 0).sum() > len(darkest) // 2
     if not has_dark_field:
         dark, noise = torch.zeros_like(dark), torch.zeros_like(noise)
     dark = dark * estimate_dark / exposures
-    bright = float(bright_level(readings.means - dark, capture.microscope))
-    if not bright > 1e-6 * float(readings.means.abs().max()):
+    bright = float(bright_level(checked.means - dark, capture.microscope))
+    if not bright > 1e-6 * float(checked.means.abs().max()):
         raise InputError("The frames hold no light above their dark level. Check the exposure and the dark frame.")
-    relative = (readings.means - dark) / bright
+    relative = (checked.means - dark) / bright
     partly_lit = (relative > _DARK_FIELD) & (relative < _PARTLY_LIT) & (capture.microscope.leds.patterns is None)
-    return Levels(bright, dark, noise / exposures, partly_lit)
+    return LightLevels(bright, dark, noise / exposures, partly_lit)
 
 
 def _floor(frame: torch.Tensor) -> torch.Tensor:
@@ -101,7 +101,7 @@ def _floor(frame: torch.Tensor) -> torch.Tensor:
 
 
 def stray_light(
-    frames: torch.Tensor, dark_field: torch.Tensor, levels: Levels, microscope: Microscope
+    frames: torch.Tensor, dark_field: torch.Tensor, levels: LightLevels, microscope: Microscope
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The even light in each dark-field frame of a tile (frame, h, w), and each frame's noise with it.
 

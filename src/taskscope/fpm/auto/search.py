@@ -10,8 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from taskscope.core.devices import batch_size
-from taskscope.fpm.instrument import Microscope
-from taskscope.fpm.optics import (
+from taskscope.fpm.auto.optics import (
     APERTURE,
     DEFOCUS,
     HEIGHT,
@@ -24,10 +23,11 @@ from taskscope.fpm.optics import (
     Corrections,
     build_optics,
 )
-from taskscope.fpm.solver import Plan, Solver
-from taskscope.fpm.tiles import Tiles
+from taskscope.fpm.auto.solver import SolvePlan, Solver
+from taskscope.fpm.auto.tiles import Tiles
+from taskscope.fpm.instrument import Microscope
 
-_TRIAL = Plan(passes=4)
+_TRIAL = SolvePlan(passes=4)
 # The score that a correction must gain to reach its bound. It holds still whatever the frames can't decide.
 _PRIOR = 0.03
 _WRONG_SIDE = 0.5
@@ -81,7 +81,9 @@ class Search:
 
     def with_gains(self, corrections: Corrections) -> "Search":
         """The same search, with the gains that fit these optics best."""
-        return replace(self, gains=self.solver(corrections[None]).run(Plan(passes=14, step=0.7, gains=True)).gains[0])
+        return replace(
+            self, gains=self.solver(corrections[None]).run(SolvePlan(passes=14, step=0.7, gains=True)).gains[0]
+        )
 
     def scan(self, start: Corrections, parameters: Any, offsets: NDArray[Any]) -> Corrections:
         """The best of `start` and of `start` with each row of `offsets` added to `parameters`."""

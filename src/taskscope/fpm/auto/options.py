@@ -5,7 +5,17 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from taskscope.core.settings import Settings
-from taskscope.fpm.optics import APERTURE, DEFOCUS, HEIGHT, PARALLAX, PARAMETERS, ROTATION, SHIFT, ZERNIKE, Corrections
+from taskscope.fpm.auto.optics import (
+    APERTURE,
+    DEFOCUS,
+    HEIGHT,
+    PARALLAX,
+    PARAMETERS,
+    ROTATION,
+    SHIFT,
+    ZERNIKE,
+    Corrections,
+)
 
 
 class Options(Settings):

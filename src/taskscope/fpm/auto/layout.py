@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from taskscope.fpm.frames import CheckedFrames
 from taskscope.fpm.instrument import Microscope
-from taskscope.fpm.readings import Readings
 
 _SMALLEST_SIDE, _USUAL_SIDE, _LARGEST_SIDE = 32, 128, 1024
 _SIDES_FOR_ANOTHER_SITE = 2, 3.5, 7
@@ -51,7 +51,7 @@ def _power_of_two(least: float) -> int:
 
 
 @dataclass(frozen=True)
-class Axis:
+class TileAxis:
     """Tiles along the rows or the columns of a field of `size` px."""
 
     size: int
@@ -78,11 +78,11 @@ class Axis:
         return weights / weights.sum(0)
 
 
-def textured_corners(readings: Readings, side: int, grid: tuple[int, int]) -> list[tuple[int, int]]:
+def textured_corners(checked: CheckedFrames, side: int, grid: tuple[int, int]) -> list[tuple[int, int]]:
     """The corner of the most detailed tile near each point of a (rows, columns) grid over the field."""
-    capture, cell = readings.capture, max(1, side // 8)
+    capture, cell = checked.capture, max(1, side // 8)
     order = capture.microscope.leds.centre_outwards()
-    frames = readings.whole_frames(order[:: max(1, len(order) // 12)][:8].tolist()).clamp(min=0).sqrt()
+    frames = checked.whole_frames(order[:: max(1, len(order) // 12)][:8].tolist()).clamp(min=0).sqrt()
     detail = (frames.diff(dim=1)[:, :, 1:].abs() + frames.diff(dim=2)[:, 1:].abs()).mean(0)
     window = [min(side, size) for size in detail.shape]
     coarse = torch.nn.functional.avg_pool2d(detail[None], cell, ceil_mode=True)

@@ -2,7 +2,7 @@
 
 import torch
 
-from taskscope.fpm.optics import Optics
+from taskscope.fpm.auto.optics import Optics
 
 # As a share of the NA. A rough pupil would fit noise, and print the grid of LEDs on the object as stripes.
 _BLUR = 0.07

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from taskscope.core.arrays import as_tensor
-from taskscope.fpm.field_map import FieldMap
-from taskscope.fpm.instrument import Microscope
-from taskscope.fpm.optics import (
+from taskscope.core.wording import listed
+from taskscope.fpm.auto.field_map import FieldMap
+from taskscope.fpm.auto.optics import (
     DEFOCUS,
     FIRST_MODE,
     PARALLAX,
@@ -21,14 +21,14 @@ from taskscope.fpm.optics import (
     corrected,
     resample_pupil,
 )
-from taskscope.fpm.options import Options
+from taskscope.fpm.auto.options import Options
+from taskscope.fpm.auto.solver import Solver
+from taskscope.fpm.auto.tiles import TileCutter
+from taskscope.fpm.frames import unit_of
+from taskscope.fpm.instrument import Microscope
 from taskscope.fpm.pupil import ZERNIKE_NAMES
-from taskscope.fpm.readings import unit_of
-from taskscope.fpm.result import Estimates
-from taskscope.fpm.solver import Solver
-from taskscope.fpm.tiles import TileCutter
+from taskscope.fpm.result import Estimates, stack_histories
 from taskscope.fpm.windows import resize_spectrum
-from taskscope.io.guards import listed
 
 _ORIENTATIONS = {1: "mirrored", 4: "transposed", 5: "turned by a quarter"}
 
@@ -79,14 +79,13 @@ class Findings:
 
     @property
     def history(self) -> torch.Tensor:
-        """The mean over the tiles. One that has finished keeps its last residual."""
-        passes = torch.arange(max(map(len, self._histories)))
-        return torch.stack([history[passes.clamp(max=len(history) - 1)] for history in self._histories]).mean(0)
+        """The mean over the tiles."""
+        return stack_histories(self._histories).mean(0)
 
     def estimates(
         self, cutter: TileCutter, orientation: int, stated: Microscope, field_map: FieldMap, options: Options
     ) -> Estimates:
-        middle, capture = field_map.at(np.zeros(2)), cutter.readings.capture
+        middle, capture = field_map.at(np.zeros(2)), cutter.checked.capture
         microscope = corrected(stated, middle)
         gains, trust, stray_light = torch.stack(self._frames).median(0).values
         modes = middle[ZERNIKE] + self._further_phase[FIRST_MODE:]
@@ -101,7 +100,7 @@ class Findings:
             defocus_um=float(middle[DEFOCUS]),
             defocus_range_um=(min(self._defocus_um), max(self._defocus_um)),
             zernike_rad=dict(zip(ZERNIKE_NAMES[FIRST_MODE:], modes.tolist(), strict=True)),
-            dark_level=dark / unit_of(as_tensor(cutter.readings.source[:, 0:1][:1])),
+            dark_level=dark / unit_of(as_tensor(cutter.checked.source[:, 0:1][:1])),
             stray_light=max(0.0, float(stray_light.max())),
             saturated_share=float(np.mean(self._saturated)),
             distrusted_frames=tuple(((trust < 0.5).nonzero()[:, 0] + 1).tolist()),

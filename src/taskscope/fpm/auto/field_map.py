@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from taskscope.core.progress import progress
-from taskscope.fpm.calibration import inner_frames, scan_focus
-from taskscope.fpm.optics import APERTURE, DEFOCUS, HEIGHT, PARALLAX, PARAMETERS, ROTATION, SHIFT, Corrections
-from taskscope.fpm.search import Search
+from taskscope.fpm.auto.calibration import inner_frames, scan_focus
+from taskscope.fpm.auto.optics import APERTURE, DEFOCUS, HEIGHT, PARALLAX, PARAMETERS, ROTATION, SHIFT, Corrections
+from taskscope.fpm.auto.search import Search
 
 _TERMS = 6
 # A site is blank unless defocusing it costs this much, and a map must gain this much on one set of optics for all.

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from taskscope.fpm.levels import Levels, bright_field_weights, stray_light, unscattered_share
-from taskscope.fpm.readings import Readings, intensities, padded
+from taskscope.fpm.auto.levels import LightLevels, bright_field_weights, stray_light, unscattered_share
+from taskscope.fpm.frames import CheckedFrames, intensities, padded
 from taskscope.fpm.sweep import UNKNOWN
 
 _SAMPLES_PER_SIDE = 32
@@ -56,13 +56,13 @@ class Tiles:
 
 @dataclass(frozen=True, eq=False)
 class TileCutter:
-    readings: Readings
-    levels: Levels
+    checked: CheckedFrames
+    levels: LightLevels
     stray_light: bool
 
     def band(self, top: int, side: int) -> torch.Tensor:
         """The stored rows of all tiles that start at this row."""
-        return self.readings.band(self._pixels(0, top, side, 0)[0])
+        return self.checked.band(self._pixels(0, top, side, 0)[0])
 
     def cut(self, band: torch.Tensor, top: int, lefts: Sequence[int], border: int) -> Tiles:
         """Tiles side by side in `band`, which may reach beyond the frames.
@@ -83,20 +83,20 @@ class TileCutter:
 
     def middles_mm(self, corners: ArrayLike, side: int) -> NDArray[np.float64]:
         """Where the middles of tiles lie, from the middle of the field."""
-        capture = self.readings.capture
+        capture = self.checked.capture
         return np.multiply(
             np.add(corners, np.subtract(side, capture.frame_shape) / 2), capture.microscope.pixel_um / 1e3
         )
 
     def _pixels(self, axis: int, first: int, side: int, border: int) -> tuple[torch.Tensor, slice]:
         """Which row or column of the frames each of a tile's shows, and the part of the tile that is known."""
-        size = self.readings.capture.frame_shape[axis]
+        size = self.checked.capture.frame_shape[axis]
         index = torch.arange(first, first + side)
         return index.clamp(0, size - 1), slice(max(border, -first), min(side - border, size - first))
 
     def _fill(self, out: torch.Tensor, band: torch.Tensor, top: int, left: int, border: int) -> dict[str, torch.Tensor]:
         """Write one tile's amplitudes to `out`, and return the rest of its `Tiles` fields."""
-        capture, levels, side = self.readings.capture, self.levels, out.shape[-1]
+        capture, levels, side = self.checked.capture, self.levels, out.shape[-1]
         rows, known_rows = self._pixels(0, top, side, border)
         columns, known_columns = self._pixels(1, left, side, border)
         raw = padded(band[..., int(columns[0]) : int(columns[-1]) + 1], columns, 2)
@@ -128,7 +128,7 @@ class TileCutter:
         }
 
     def _start(self, frames: torch.Tensor, unscattered: torch.Tensor) -> torch.Tensor:
-        microscope = self.readings.capture.microscope
+        microscope = self.checked.capture.microscope
         if microscope.leds.patterns is not None:
             return (frames.sum(0) / max(1.0, bright_field_weights(microscope).sum())).sqrt()
         return frames[unscattered == unscattered.max()].mean(0).sqrt()
@@ -136,7 +136,7 @@ class TileCutter:
     def _mark_saturated(self, amplitudes: torch.Tensor, raw: torch.Tensor) -> torch.Tensor:
         # PyTorch can't compare unsigned 16-bit integers.
         raw = raw.to(torch.float32)
-        frames = (raw.amax((1, 2)) >= self.readings.saturation).nonzero()[:, 0]
-        saturated = raw[frames] >= self.readings.saturation
+        frames = (raw.amax((1, 2)) >= self.checked.saturation).nonzero()[:, 0]
+        saturated = raw[frames] >= self.checked.saturation
         amplitudes[frames] *= 1 - 2 * saturated
         return saturated.sum() / raw.numel()

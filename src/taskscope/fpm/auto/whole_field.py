@@ -1,4 +1,4 @@
-"""Method "auto": measure the levels, calibrate on a few tiles, then solve every tile and blend them."""
+"""Measure the levels, calibrate on a few tiles, then solve every tile and blend them."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from taskscope.core.devices import batch_size
 from taskscope.core.errors import ConvergenceError, InputError
 from taskscope.core.progress import progress
-from taskscope.fpm.calibration import calibrate, find_orientation
-from taskscope.fpm.diagnosis import Verdict, judge_fit
-from taskscope.fpm.field_map import FieldMap, map_field
-from taskscope.fpm.findings import Findings
-from taskscope.fpm.layout import (
-    Axis,
+from taskscope.fpm.auto.calibration import calibrate, find_orientation
+from taskscope.fpm.auto.diagnosis import Verdict, judge_fit
+from taskscope.fpm.auto.field_map import FieldMap, map_field
+from taskscope.fpm.auto.findings import Findings
+from taskscope.fpm.auto.layout import (
+    TileAxis,
     border_px,
     calibration_side,
     field_border_px,
@@ -24,15 +24,15 @@ from taskscope.fpm.layout import (
     site_grid,
     textured_corners,
 )
-from taskscope.fpm.levels import measure_levels, vignetting_weights
-from taskscope.fpm.mosaic import Mosaic
-from taskscope.fpm.optics import DEFOCUS, PARALLAX, build_optics, corrected
-from taskscope.fpm.options import Options
-from taskscope.fpm.readings import Readings
+from taskscope.fpm.auto.levels import measure_levels, vignetting_weights
+from taskscope.fpm.auto.mosaic import Mosaic
+from taskscope.fpm.auto.optics import DEFOCUS, PARALLAX, build_optics, corrected
+from taskscope.fpm.auto.options import Options
+from taskscope.fpm.auto.search import Search
+from taskscope.fpm.auto.solver import SolvePlan, Solver
+from taskscope.fpm.auto.tiles import TileCutter
+from taskscope.fpm.frames import CheckedFrames
 from taskscope.fpm.result import Reconstruction
-from taskscope.fpm.search import Search
-from taskscope.fpm.solver import Plan, Solver
-from taskscope.fpm.tiles import TileCutter
 from taskscope.kernels.threads import thread_count
 
 _MOST_PASSES = 100
@@ -48,15 +48,17 @@ class Calibration:
 
 
 def reconstruct_auto(
-    readings: Readings, options: Options, measured_pupil: torch.Tensor | None, iterations: int | None, upsample: int
+    checked: CheckedFrames, options: Options, measured_pupil: torch.Tensor | None, iterations: int | None, upsample: int
 ) -> Reconstruction:
-    capture = readings.capture
-    levels = measure_levels(readings, estimate_dark=capture.dark is None)
-    cutter = TileCutter(readings, levels, options.stray_light)
+    capture = checked.capture
+    levels = measure_levels(checked, estimate_dark=capture.dark is None)
+    cutter = TileCutter(checked, levels, options.stray_light)
     calibration = calibrate_field(cutter, options, measured_pupil)
     passes = _MOST_PASSES if iterations is None else iterations
-    plan = Plan(passes, iterations is None, options.step, options.recover_pupil, options.gains, options.stray_light)
-    mosaic = Mosaic(*_lay_out(cutter, calibration, options.tile_px), upsample, readings.device)
+    plan = SolvePlan(
+        passes, iterations is None, options.step, options.recover_pupil, options.gains, options.stray_light
+    )
+    mosaic = Mosaic(*_lay_out(cutter, calibration, options.tile_px), upsample, checked.device)
     findings = _solve_tiles(cutter, calibration, plan, mosaic)
 
     stated, patterns = calibration.search.microscope, capture.microscope.leds.patterns
@@ -79,14 +81,14 @@ def reconstruct_auto(
 
 def calibrate_field(cutter: TileCutter, options: Options, measured_pupil: torch.Tensor | None) -> Calibration:
     """Calibrate on the most detailed tile near the middle, and in a wide field then on others."""
-    readings, (corrections, free) = cutter.readings, options.start()
-    microscope, frame_shape = readings.capture.microscope, readings.capture.frame_shape
+    checked, (corrections, free) = cutter.checked, options.start()
+    microscope, frame_shape = checked.capture.microscope, checked.capture.frame_shape
     find_parallax, free[PARALLAX] = bool(free[PARALLAX]), False
 
     def sites(defocus_um: float, spread: bool = False) -> tuple[list[Search], NDArray[np.float64]]:
         border = border_px(microscope, defocus_um)
         side = calibration_side(microscope, frame_shape, border)
-        corners = textured_corners(readings, side, site_grid(frame_shape, side) if spread else (1, 1))
+        corners = textured_corners(checked, side, site_grid(frame_shape, side) if spread else (1, 1))
         tiles = cutter.batches(corners, side, border, 1)
         searches = [Search(microscope, tile, microscope.leds.frame_count, free, measured_pupil) for tile in tiles]
         return searches, cutter.middles_mm(corners, side)
@@ -106,19 +108,19 @@ def calibrate_field(cutter: TileCutter, options: Options, measured_pupil: torch.
     return Calibration(orientation, search, field_map, verdict)
 
 
-def _lay_out(cutter: TileCutter, calibration: Calibration, tile_px: int | None) -> tuple[Axis, Axis]:
-    height, width = shape = cutter.readings.capture.frame_shape
+def _lay_out(cutter: TileCutter, calibration: Calibration, tile_px: int | None) -> tuple[TileAxis, TileAxis]:
+    height, width = shape = cutter.checked.capture.frame_shape
     spread = cutter.middles_mm(list(product([0, height / 2, height], [0, width / 2, width])), 0)
     defocus_um = float(np.median(abs(calibration.field_map.at(spread)[:, DEFOCUS])))
     border = field_border_px(calibration.search.microscope, defocus_um)
     side = tile_px or field_side(shape, border)
     if side < min(6 * border, max(shape) + 2 * border):
         raise InputError(f"tile_px is {side}, but this blur needs tiles of {6 * border} px or more. Leave it out.")
-    return Axis(height, side, border), Axis(width, side, border)
+    return TileAxis(height, side, border), TileAxis(width, side, border)
 
 
-def _solve_tiles(cutter: TileCutter, calibration: Calibration, plan: Plan, mosaic: Mosaic) -> Findings:
-    (rows, columns), search, device = mosaic.axes, calibration.search, cutter.readings.device
+def _solve_tiles(cutter: TileCutter, calibration: Calibration, plan: SolvePlan, mosaic: Mosaic) -> Findings:
+    (rows, columns), search, device = mosaic.axes, calibration.search, cutter.checked.device
     middle = corrected(search.microscope, calibration.field_map.at(np.zeros(2)))
     order = torch.from_numpy(middle.leds.centre_outwards()).to(device)
     corners, side, findings = list(product(rows.starts, columns.starts)), rows.side, Findings()

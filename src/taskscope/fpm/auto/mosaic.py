@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
-from taskscope.fpm.layout import Axis
+from taskscope.fpm.auto.layout import TileAxis
 
 # How firmly a tile's constant and two tilts are held as they were solved, next to a typical overlap's weight. Without
 # this, small errors would add up to a drift across the field.
@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 256
 class Mosaic:
     """Add the tiles row by row."""
 
-    def __init__(self, rows: Axis, columns: Axis, upsample: int, device: torch.device) -> None:
+    def __init__(self, rows: TileAxis, columns: TileAxis, upsample: int, device: torch.device) -> None:
         self.axes, self.upsample, self._side = (rows, columns), upsample, rows.side
         self._starts = rows.starts, columns.starts
         self._grid = len(rows.starts), len(columns.starts)

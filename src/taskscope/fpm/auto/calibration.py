@@ -5,8 +5,8 @@ from itertools import product
 
 import numpy as np
 
-from taskscope.fpm.levels import bright_field_weights
-from taskscope.fpm.optics import (
+from taskscope.fpm.auto.levels import bright_field_weights
+from taskscope.fpm.auto.optics import (
     APERTURE,
     ASTIGMATISM,
     DEFOCUS,
@@ -17,7 +17,7 @@ from taskscope.fpm.optics import (
     Corrections,
     directions,
 )
-from taskscope.fpm.search import Search
+from taskscope.fpm.auto.search import Search
 
 # Another orientation must beat the stated one by this much: a symmetric scene fits several.
 _CLEARLY_BETTER = 0.03
