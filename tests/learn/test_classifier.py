@@ -159,3 +159,14 @@ def test_the_probe_equals_leaving_each_picture_out(width):
         expected.append(ridge.predict(features[row : row + 1])[0])
     found = probes.left_out_scores(torch.from_numpy(features), torch.from_numpy(labels), [2.0])[0]
     np.testing.assert_allclose(found, expected, atol=1e-9)
+
+
+def test_the_feature_probe_is_not_flattered_by_what_the_model_has_memorised():
+    generator = torch.Generator().manual_seed(0)
+    pictures, labels = torch.rand(768, 1, 12, 12, generator=generator), torch.arange(768) % 2
+    recipe = Recipe(epochs=30)
+    model = build_classifier(recipe, ImageShape(1, 12, 12), "ab")
+    train(training_job(model, recipe, pictures[:256], labels[:256], 0, None))
+    assert (model.read(pictures[:256]).argmax(1) == labels[:256]).float().mean() > 0.95
+    scores = probes.probe_scores(model, recipe, [pictures[:256], pictures[256:]], labels)
+    assert scores.tolist() == pytest.approx([0.5, 0.5], abs=0.06)

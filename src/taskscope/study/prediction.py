@@ -32,7 +32,7 @@ def choose_conditions(scores: Floats, families: Sequence[str], trained: list[int
 
     Each is the farthest in probe scores from those before it. The last places go to families with no member yet.
     """
-    chosen = list(trained)
+    chosen, scores = list(trained), _angle(scores)
     while len(chosen) <= count and (open_rows := [row for row in range(len(scores)) if row not in chosen]):
         uncovered = set(families) - {families[row] for row in chosen}
         if len(uncovered) > count - len(chosen):
@@ -43,7 +43,7 @@ def choose_conditions(scores: Floats, families: Sequence[str], trained: list[int
 
 def predict(scores: Floats, accuracy: Floats, families: Sequence[str]) -> Predictions:
     """Regress the known `accuracy`, NaN elsewhere, on the (condition, probe) `scores`."""
-    fitted = np.flatnonzero(np.isfinite(accuracy))
+    fitted, scores, accuracy = np.flatnonzero(np.isfinite(accuracy)), _angle(scores), _angle(accuracy)
     predicted, leverage, extrapolated = np.empty(len(scores)), np.empty(len(scores)), np.empty(len(scores), bool)
     for row, score in enumerate(scores):
         others = fitted[fitted != row]
@@ -52,7 +52,7 @@ def predict(scores: Floats, accuracy: Floats, families: Sequence[str]) -> Predic
         extrapolated[row] = outside or (row != 0 and all(families[other] != families[row] for other in others))
     deviation = np.sqrt(np.mean((predicted - accuracy)[fitted] ** 2 / (1 + leverage[fitted])))
     half_width = stdtrit(len(fitted) - 2, 0.975) * deviation * np.sqrt(1 + leverage)
-    middle, low, high = np.clip([predicted, predicted - half_width, predicted + half_width], 0, 1)
+    middle, low, high = np.sin(np.clip([predicted, predicted - half_width, predicted + half_width], 0, np.pi / 2)) ** 2
     return Predictions(middle, low, high, extrapolated)
 
 
@@ -60,6 +60,11 @@ def predict_by_mean(accuracy: Floats) -> Floats:
     """The baseline that knows nothing of a condition: the mean of the other known accuracies."""
     known = np.isfinite(accuracy)
     return (np.nansum(accuracy) - np.where(known, accuracy, 0)) / (known.sum() - known)  # type: ignore[no-any-return]
+
+
+def _angle(shares: Floats) -> Floats:
+    """On this scale a share's sampling error is the same everywhere, and accuracy can bend towards 100 %."""
+    return np.arcsin(np.sqrt(shares))
 
 
 def _fit_and_predict(scores: Floats, accuracy: Floats, at: Floats) -> tuple[float, float]:
