@@ -1,7 +1,7 @@
 """How well, and how much sooner, a study predicts the conditions that it doesn't train.
 
     python -m benchmarks.prediction error [--source DATA] [--model NAME --weights FILE]
-    python -m benchmarks.prediction time [--source DATA]
+    python -m benchmarks.prediction time [--source DATA] [--train-size N] [--epochs N]
 
 Both run a study with six trained conditions, and then again with all of them trained.
 """
@@ -64,6 +64,7 @@ def compare_times(spec: dict, folder: Path) -> None:
         trainings = results[-1].table["accuracy"].count()
         print(f"{name}: {seconds[-1]:.1f} s, {trainings} trainings. {results[-1].summary['answer']}", flush=True)
     print(f"{seconds[1] / seconds[0]:.1f}x sooner")
+    print(results[1].table.sort_values("cost_values")[["condition", "cost_values", "accuracy"]].to_string(index=False))
 
 
 def main() -> None:
@@ -74,10 +75,13 @@ def main() -> None:
     parser.add_argument("--weights", help="a frozen backbone's; the data is then used whole, at --image-size")
     parser.add_argument("--image-size", type=int, default=128)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of the splits and the noise")
+    parser.add_argument("--train-size", type=int, default=2560)
+    parser.add_argument("--epochs", type=int)
     options = parser.parse_args()
 
     spec = read_toml(INSTRUMENTS)
-    spec["data"]["source"] = options.source
+    spec["data"] |= {"source": options.source, "train_size": options.train_size}
+    spec["classifier"]["epochs"] = options.epochs
     spec["classifier"]["model"] = options.model or ("small-cnn" if options.measure == "error" else "cifar-resnet")
     if options.weights:
         spec["data"] = {"source": options.source, "image_size": options.image_size}
