@@ -231,3 +231,15 @@ def test_one_pattern_or_almost_no_light_gives_a_finite_image(method, scenes):
 def test_bad_input_is_named(call, message):
     with pytest.raises(InputError, match=message):
         call(patterns(4))
+
+
+@pytest.mark.parametrize("size", [(33, 35), (20, 28)])
+def test_l1_on_a_padded_staircase_reaches_the_minimiser_of_the_padded_problem(size, monkeypatch):
+    image = np.random.default_rng(0).random(size).cumsum(0).cumsum(1) / (size[0] * size[1])
+    readings = singlepixel.simulate(image, singlepixel.patterns(size, "zigzag", 0.3))
+    direct = singlepixel.reconstruct(readings, "l1", tolerance=1e-5, max_iterations=5000)
+    np.testing.assert_allclose(singlepixel.simulate(direct.image, readings.patterns).values, readings.values, atol=1e-3)
+    monkeypatch.setattr("taskscope.singlepixel.l1.staircase_gaps", lambda patterns: 1)
+    padded = singlepixel.reconstruct(readings, "l1", tolerance=1e-5, max_iterations=5000)
+    assert len(direct.history) < len(padded.history)
+    assert np.abs(direct.image - padded.image).mean() < 1e-3

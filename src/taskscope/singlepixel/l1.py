@@ -7,7 +7,9 @@ from taskscope.core.cg import Solution
 from taskscope.kernels.backend import choose_backend
 from taskscope.singlepixel.hadamard import pad_to_grid
 from taskscope.singlepixel.instrument import Patterns
-from taskscope.singlepixel.splitting import fit_data, iterate, noise_to_signal, starting_point
+from taskscope.singlepixel.linear import project
+from taskscope.singlepixel.splitting import NOISELESS, fit_data, iterate, noise_to_signal, starting_point
+from taskscope.singlepixel.staircase import staircase_gaps
 
 _THRESHOLD = 0.3  # for images of unit standard deviation; it sets the speed, not the result
 _RELAXATION = 1.6
@@ -22,16 +24,20 @@ def solve_l1(
     # Near the best for tissue, photographs, charts and digits alike.
     weight = 1.25 * noise * noise_to_signal(noise, patterns) ** 0.4
     trust = _THRESHOLD / (_THRESHOLD + weight)
-    target = patterns.spread(data, fill=torch.inf)
+    # Holding the padding at zero takes four times the steps. Exact readings on a whole staircase need no padding.
+    is_direct = patterns.padded and bool(noise.max() < NOISELESS) and staircase_gaps(patterns) == 0
+    target = data if is_direct else patterns.spread(data, fill=torch.inf)
     points = starting_point(data, patterns)
-    images, change = points, torch.zeros_like(trust)
+    images = points = patterns.crop(points) if is_direct else points
+    change = torch.zeros_like(trust)
 
     def advance(active: torch.Tensor, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
         nonlocal points, images, change
         point, wanted, share = points[active], target[active], trust[active]
         for _ in range(steps):
-            fitted = fit_data(point, wanted, share, patterns)
-            step = pad_to_grid(_sparsify(patterns.crop(point.lerp(fitted, 2)))) - fitted
+            fitted = project(point, wanted, patterns) if is_direct else fit_data(point, wanted, share, patterns)
+            sparse = _sparsify(patterns.crop(point.lerp(fitted, 2)))
+            step = (sparse if is_direct else pad_to_grid(sparse)) - fitted
             point = point.add(step, alpha=_RELAXATION)
         points, images = points.index_put((active,), point), images.index_put((active,), fitted)
         change[active] = (step.detach().square().sum((1, 2)) / patterns.pixels).sqrt()

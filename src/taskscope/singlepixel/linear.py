@@ -46,6 +46,13 @@ def zero_fill(data: torch.Tensor, patterns: Patterns, tolerance: float | None, m
     return replace(solution, values=patterns.back_project(solution.values))
 
 
+def project(images: torch.Tensor, data: torch.Tensor, patterns: Patterns) -> torch.Tensor:
+    """The nearest images that give `data`, for a staircase without gaps: its preconditioner inverts A A' exactly."""
+    stairs = _staircase(patterns, 0.0, 0.0, data.dtype, data.device)
+    assert stairs is not None
+    return images + patterns.back_project(stairs.precondition(data - patterns.measure(images), 1.0))
+
+
 def prefers_matrices(patterns: Patterns, images: int) -> bool:
     """Whether to factorise A S A' once, instead of iterating on each of the images."""
     pays = len(patterns) <= min(_MAX_DIRECT_PATTERNS, _PATTERNS_PER_IMAGE * images)

@@ -18,6 +18,7 @@ from taskscope.singlepixel.calibration import Differences, subtract_pairs
 from taskscope.singlepixel.instrument import Patterns, Readings
 from taskscope.singlepixel.l1 import solve_l1
 from taskscope.singlepixel.prior import Prior, generic_prior
+from taskscope.singlepixel.splitting import NOISELESS
 from taskscope.singlepixel.tv import solve_tv
 
 Method = Literal["auto", "zero-fill", "l1", "tv", "linear", "hybrid"]
@@ -25,7 +26,6 @@ METHODS: tuple[str, ...] = get_args(Method)
 
 _BYTES_PER_PIXEL = 160
 _CPU_PIXELS_PER_THREAD = 1 << 18  # a part of the batch whose work stays in the last cache
-_NOISELESS = 1e-3  # of the image's standard deviation
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +176,7 @@ def _solve(differences: torch.Tensor, noise: torch.Tensor, patterns: Patterns, s
 def _run(data: torch.Tensor, noise: torch.Tensor, patterns: Patterns, solver: _Solver) -> Solution:
     limits = solver.tolerance, solver.max_iterations
     # Complete and exact data leave a prior nothing to decide.
-    if solver.method == "zero-fill" or (len(patterns) == patterns.pixels and noise.max() < _NOISELESS):
+    if solver.method == "zero-fill" or (len(patterns) == patterns.pixels and noise.max() < NOISELESS):
         return linear.zero_fill(data, patterns, *limits)
     # The others stop far above the rounding of single precision.
     data, noise = data.float(), noise.float()

@@ -11,6 +11,7 @@ from taskscope.singlepixel.instrument import Patterns
 from taskscope.singlepixel.linear import zero_fill
 
 STEPS_PER_CHECK = 8
+NOISELESS = 1e-3  # of the image's standard deviation
 
 
 def iterate(

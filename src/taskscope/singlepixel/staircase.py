@@ -4,6 +4,8 @@ Most orders do. Making the Walsh functions of each axis uncorrelated, in order o
 only patterns that were shown. That takes conjugate gradients from 50-400 steps to about ten.
 """
 
+import math
+
 import numpy as np
 import torch
 
@@ -51,10 +53,16 @@ class Staircase:
 
 
 def is_staircase(patterns: Patterns) -> bool:
+    return staircase_gaps(patterns) <= _MOST_GAPS * len(patterns)
+
+
+def staircase_gaps(patterns: Patterns) -> float:
+    """How many more patterns would fill the staircase. Scrambled ones never do."""
+    if patterns.scramble is not None:
+        return math.inf
     rows, columns = _ranks(patterns)
     widths = torch.zeros(patterns.shape[0], dtype=torch.int64).scatter_reduce_(0, rows, columns + 1, "amax")
-    filled = int(widths.flip(0).cummax(0).values.sum())
-    return patterns.scramble is None and filled - len(patterns) <= _MOST_GAPS * len(patterns)
+    return int(widths.flip(0).cummax(0).values.sum()) - len(patterns)
 
 
 def _ranks(patterns: Patterns) -> list[torch.Tensor]:
