@@ -71,18 +71,18 @@ class Curve:
         axes.grid(alpha=0.3)
 
 
-def write_preview(path: AnyPath, panels: Sequence[Picture | Curve], *, columns: int = 3, title: str = "") -> None:
+def write_preview(path: AnyPath, panels: Sequence[Picture | Curve], *, columns: int = 3) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.layout_engine import ConstrainedLayoutEngine
 
     columns = min(columns, len(panels))
     rows = math.ceil(len(panels) / columns)
-    figure = Figure((1.15 * _PANEL_INCHES * columns, _PANEL_INCHES * rows + 0.3 * bool(title)), layout="constrained")
+    inches = 1.2 * _PANEL_INCHES * columns, _PANEL_INCHES * rows
+    figure = Figure(inches, layout=ConstrainedLayoutEngine(wspace=0.06, hspace=0.04))
     for place, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, place)
         panel.draw(axes)
         axes.set_title(panel.title, parse_math=False)
-    if title:
-        figure.suptitle(title, parse_math=False)
     with atomic_path(path) as temporary:
         figure.savefig(temporary, dpi=_DOTS_PER_INCH, pil_kwargs={"compress_level": 1})
 
