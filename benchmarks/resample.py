@@ -85,6 +85,7 @@ def rotation_rows() -> Iterator[Row]:
     image = photograph(*SIZE).numpy()
     picture = Image.fromarray(image.transpose(1, 2, 0))
     peers: dict[str, tuple[str, Callable[[], np.ndarray]]] = {
+        "nearest": ("Pillow", lambda: np.asarray(picture.rotate(30)).transpose(2, 0, 1)),
         "bilinear": ("Pillow", lambda: np.asarray(picture.rotate(30, Image.Resampling.BILINEAR)).transpose(2, 0, 1)),
         "bicubic": ("Pillow", lambda: np.asarray(picture.rotate(30, Image.Resampling.BICUBIC)).transpose(2, 0, 1)),
         "spline5": ("SciPy", lambda: ndimage.rotate(image, 30, (1, 2), reshape=False, order=5, mode="reflect")),
@@ -95,7 +96,8 @@ def rotation_rows() -> Iterator[Row]:
         yield Row(f"{method} rotation, 224 px RGB", seconds(ours), peer, seconds(theirs), 1, check)
     cv2, interleaved = opencv(), np.asarray(picture)
     matrix = cv2.getRotationMatrix2D((111.5, 111.5), 30, 1)
-    for method, flag in ("bilinear", cv2.INTER_LINEAR), ("bicubic", cv2.INTER_CUBIC), ("lanczos", cv2.INTER_LANCZOS4):
+    flags = cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_LANCZOS4
+    for method, flag in zip(("nearest", "bilinear", "bicubic", "lanczos"), flags, strict=True):
         ours, call = (
             partial(resample.rotate, image, 30, method),
             partial(cv2.warpAffine, interleaved, matrix, SIZE, flags=flag),

@@ -3,7 +3,7 @@
     python examples/papers/fpm_classification.py cifar cifar10.npz -o runs/cifar
 
 The paper fine-tunes its three large networks. `--model` and `--weights` put another pretrained one in their place, and
-`--scratch` trains them without pretrained weights.
+`--mode` trains from scratch instead, or only a new head.
 """
 
 import argparse
@@ -43,16 +43,16 @@ def main() -> None:
     parser.add_argument("-o", "--out", required=True)
     parser.add_argument("--model")
     parser.add_argument("--weights", help="a safetensors file")
-    parser.add_argument("--scratch", action="store_true")
+    parser.add_argument("--mode", choices=["scratch", "frozen"])
     parser.add_argument("--quick", action="store_true", help="a few images, to see that it runs")
     options = parser.parse_args()
 
     data, classifier = SET_UPS[options.name]
     classifier = classifier | {key: value for key in ("model", "weights") if (value := getattr(options, key))}
-    if options.scratch:
-        # Six epochs at the paper's rate would teach a new network nothing.
-        classifier = {key: classifier[key] for key in ("model", "flip", "shift", "zoom", "colour") if key in classifier}
-        classifier["mode"] = "scratch"
+    if options.mode:
+        # Six epochs at the paper's rate would teach new weights nothing.
+        kept = ("model", "weights") if options.mode == "frozen" else ("model", "flip", "shift", "zoom", "colour")
+        classifier = {key: classifier[key] for key in kept if key in classifier} | {"mode": options.mode}
     if options.quick:
         data, classifier = {"train_size": 50, "validation_size": 30, "test_size": 30}, classifier | {"epochs": 2}
     fpm = {"kind": "fpm", "na": [0.05, 0.2, 0.5], "method": ["raw", "projection"]}

@@ -1,5 +1,7 @@
 """The entry point. A command's file is imported only when it is called, so that help answers at once."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -29,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line, and exit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may hold letters that the terminal lacks.
+    # At exit, collecting PyTorch's objects one by one would take a fifth of a short command's time.
+    atexit.register(gc.freeze)
     app = new_app()
     app.callback(help="Computational imaging, judged by its task.")(_root)
     pass_on = {"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
