@@ -60,7 +60,7 @@ def test_equal_costs_go_to_the_lower_na(spec, tmp_path):
 
 
 def test_training_is_spread_over_the_range_and_the_families():
-    scores = np.array([[0.9], [0.88], [0.3], [0.6], [0.61], [0.89]])
+    scores = np.array([[0.9], [0.88], [0.3], [0.62], [0.7], [0.89]])
     assert prediction.choose_conditions(scores, ["", "a", "a", "a", "a", "a"], [0], 2) == [2, 3]
     assert prediction.choose_conditions(scores, ["", "a", "a", "a", "a", "b"], [0], 2) == [2, 5]
 
