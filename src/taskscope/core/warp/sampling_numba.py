@@ -121,9 +121,9 @@ def _table_values(planes: Pixels, table: Pixels, taps: Count, lanes: Count, coun
     for x in range(count):
         store(row_weights, x * len(lanes), _weights(table, steps[0, x], rests[0, x], lanes))
     for x in range(count):
-        column_weights = _weights(table, steps[1, x], rests[1, x], lanes)
+        column_weights, corner = _weights(table, steps[1, x], rests[1, x], lanes), run.corners[x]
         for plane in range(len(planes)):
-            at = run.corners[x] + plane * height * width
+            at = corner + plane * height * width
             # Two sums, so that neither waits long for its last addition.
             even = convert(load_lanes(planes, at, lanes), table) * row_weights[x * len(lanes)]
             odd = simd.splat_lanes(table.dtype.type(0), lanes)
