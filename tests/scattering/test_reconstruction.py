@@ -148,3 +148,13 @@ def test_the_step_gives_each_picture_its_own_result(blobs):
     assert (poorer - images).norm() > 1.5 * (results - images).norm()
     with pytest.raises(InputError, match="raise pixels_per_wavelength to 8"):
         ScatteringStep(contrast=5).check(ImageShape(1, 28, 28))
+
+
+@pytest.mark.filterwarnings("error")
+def test_less_noise_never_blurs_a_textured_object():
+    scanner = Scanner.ring(wavelength_m=0.0084, size_m=0.045, pixels=32, radius_m=0.4, transmitters=10, receivers=90)
+    contrast = 0.02 + 0.03 * np.random.default_rng(0).random((16, 16)).repeat(2, 0).repeat(2, 1)
+    results = [reconstruct(simulate(contrast, scanner, snr_db=snr)) for snr in (30, None)]
+    noisy, clean = (np.linalg.norm(result.contrast - contrast) for result in results)
+    assert clean < noisy
+    assert results[1].misfit < 0.01

@@ -36,7 +36,7 @@ class Problem(NamedTuple):
         return self._replace(data=self.data[:, frequency, None], by_frequency=[self.by_frequency[frequency]])
 
     def misfit(self, *, linear: bool = False) -> Misfit:
-        return Misfit(self.data, self.by_frequency, linear=linear)
+        return Misfit(self.data, self.by_frequency, linear=linear, model_error=self.model_error)
 
     def misfit_of(self, maps: torch.Tensor) -> torch.Tensor:
         """(sample,): the norm of the full model's residual over the data's. Infinite where the solve fails."""

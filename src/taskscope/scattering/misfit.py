@@ -23,7 +23,11 @@ class Misfit:
     each sample are (sample, 1, 1, 1).
     """
 
-    def __init__(self, data: torch.Tensor, by_frequency: Sequence[Operators], *, linear: bool) -> None:
+    def __init__(
+        self, data: torch.Tensor, by_frequency: Sequence[Operators], *, linear: bool, model_error: float = 0.0
+    ) -> None:
+        self.is_approximate = linear or model_error > 0
+        """Whether even the true map would leave more than noise unexplained."""
         self.data, self._by_frequency, self._linear = data, by_frequency, linear
         self._live = torch.arange(len(data), device=data.device)
         self._fields: dict[int, torch.Tensor] = {}

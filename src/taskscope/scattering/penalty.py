@@ -41,6 +41,7 @@ class Penalty:
         self._kind, self._strength = kind, strength * _STRENGTH[kind]
         self._diagonal, self._count, self._white_variance = misfit.diagonal(), misfit.count, misfit.white_variance()
         self._weight = self._smoothing = self._wall = torch.zeros_like(self._white_variance)
+        self._max_distrust = _MAX_DISTRUST if misfit.is_approximate else 1
         self._laplacian = dct.laplacian(self._diagonal)
 
     def __call__(self, maps: torch.Tensor) -> torch.Tensor:
@@ -70,9 +71,10 @@ class Penalty:
             weight = variance * freedom / roughness
             # With few views, cosines share their data, so the count can never reach that of the data.
             freedom = self._count * -torch.expm1(-maps.shape[1] * self._freedom(weight * shape) / self._count)
-        # What exceeds the white noise is correlated, so it misleads more than its variance says.
-        distrust = (misfit_value / self._count / self._white_variance.clamp(min=_TINY)).sqrt().clamp(1, _MAX_DISTRUST)
-        self._weight = self._strength * distrust * weight
+        # A model's error is correlated, so it misleads more than its variance says. Under an exact model, what exceeds
+        # the white noise is detail still to be fitted, and distrusting it would keep the map blurred.
+        distrust = (misfit_value / self._count / self._white_variance.clamp(min=_TINY)).sqrt()
+        self._weight = self._strength * distrust.clamp(1, self._max_distrust) * weight
         share = _mean((maps < 0).float())
         negative_freedom = share * self._freedom(weight * shape + self._wall * share)
         wall = variance * negative_freedom / _total(maps.clamp(max=0).square()).clamp(min=_TINY)
