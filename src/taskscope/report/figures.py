@@ -13,6 +13,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from taskscope.report.wording import COST_NAMES, Record, setting_name
 
@@ -186,6 +187,8 @@ def _label_axis(axes: Axes, label: str, values: Sequence[float]) -> None:
     if is_logarithmic:
         axes.set_xscale("log")
         axes.minorticks_off()
+        # Whole decades alone could leave a short axis with one tick.
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if distinct[-1] <= 100 * distinct[0] else (1,)))
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
     # Ticks on the values themselves, where they are few and far enough apart to read.
     places = [math.log(value) if is_logarithmic else value for value in distinct]
